@@ -1,0 +1,38 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST_FLAGS ?= -n 2 --dist loadfile
+
+.PHONY: demo test test-without-peers test-slow benchmark clean
+
+demo: $(VENV)/.has-core
+	$(BIN)/burnish demo
+
+test: $(VENV)/.has-test,peers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# The tests that need no PyTorch.
+test-without-peers: $(VENV)/.has-test
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not peer and not slow and not hub"
+
+# The tests that take long, or download checkpoints.
+test-slow: $(VENV)/.has-test,peers
+	$(BIN)/pytest -m "slow or hub"
+
+benchmark: $(VENV)/.has-benchmarks
+	$(BIN)/python benchmarks/grpo.py
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".$(if $(filter core,$*),,[$*])"
+	touch $@

@@ -1,0 +1,58 @@
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# Tests spend their time compiling tiny programs, not running them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_data_cache(tmp_path_factory):
+    """Keeps tokenised data out of the user's cache, and downloaded models where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual)))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(tmp_path_factory):
+    from tests.tiny import write_gpt2
+
+    return write_gpt2(tmp_path_factory.mktemp("models") / "gpt2")
+
+
+@pytest.fixture(scope="session")
+def classifier_folder(tmp_path_factory):
+    from tests.tiny import write_bert
+
+    return write_bert(tmp_path_factory.mktemp("models") / "classifier")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `burnish` in this process, from a scratch folder."""
+    from burnish.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("burnish")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,173 @@
+"""Finding checkpoints. The Hub's own client talks to a stand-in on loopback."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from burnish.errors import BurnishError
+from burnish.hub import _download, open_checkpoint
+from burnish.models.loading import open_pretrained
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        status, headers, body = self.server.answer(self.path)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        """Keeps the tests' output clean."""
+
+
+class Hub(HTTPServer):
+    """Serves two commits of team/model."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {OLD: files, NEW: files | {"tokenizer_config.json": b'{"newer": true}'}}
+        self.main, self.asked = OLD, []
+        self.mirror = False
+        """A mirror answers with a bare status, and none of the Hub's error codes."""
+
+    def answer(self, path):
+        repository, _, rest = path[1:].partition("/resolve/")
+        revision, _, filename = rest.partition("/")
+        commit = self.main if revision == "main" else revision
+        self.asked.append(filename)
+        if repository != "team/model":
+            return self.refusal(401, "GatedRepo" if repository == "team/gated" else "RepoNotFound")
+        if commit not in self.commits:
+            return self.refusal(404, "RevisionNotFound")
+        if (body := self.commits[commit].get(filename)) is None:
+            return self.refusal(404, "EntryNotFound", {"X-Repo-Commit": commit})
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}, body
+
+    def refusal(self, status, code, headers=()):
+        return status, {} if self.mirror else {"X-Error-Code": code, **dict(headers)}, b""
+
+
+@pytest.fixture(autouse=True)
+def hub(gpt2_folder, tmp_path, monkeypatch):
+    with Hub({path.name: path.read_bytes() for path in gpt2_folder.iterdir()}) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+    _download.cache_clear()
+
+
+def test_a_model_folder_and_a_run_folder_are_found_without_the_hub(hub, tmp_path):
+    (tmp_path / "team/model").mkdir(parents=True)
+    (tmp_path / "team/model/config.json").write_text('\ufeff{"a": 1}', encoding="utf-8")
+    for name in ("team/model", "team"):
+        checkpoint = open_checkpoint(name)
+        assert checkpoint.json("config.json") == {"a": 1}
+        assert checkpoint.file("tokenizer.json") is None and checkpoint.json("absent.json") == {}
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("./absent", None, r"folder \./absent does not exist"),
+        ("runs/absent/model", None, "does not exist"),
+        ("empty", None, r"holds no config\.json"),
+        ("weights.bin", None, "is a file"),
+        ("empty", "main", "a revision applies only to a Hub id"),
+    ],
+)
+def test_a_wrong_path_is_refused_without_the_hub(hub, tmp_path, name, revision, message):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "weights.bin").touch()
+    with pytest.raises(BurnishError, match=message):
+        open_checkpoint(name, revision)
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"{", "not valid JSON"), (b"\xff", "not valid"), (b"[]", "object")])
+def test_a_damaged_json_file_is_named(tmp_path, content, message):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(BurnishError, match=rf"config\.json .*{message}"):
+        open_checkpoint(".").json("config.json")
+
+
+def test_weights_are_fetched_only_when_loaded(hub):
+    pretrained = open_pretrained("team/model", "generation")
+    assert "model.safetensors" not in hub.asked
+    pretrained.load()
+    assert "model.safetensors" in hub.asked
+
+
+def test_all_files_come_from_the_commit_that_was_first_resolved(hub):
+    checkpoint = open_checkpoint("team/model")
+    hub.main = NEW
+    assert checkpoint.commit == OLD and "newer" not in checkpoint.json("tokenizer_config.json")
+    assert "newer" in open_checkpoint("team/model", NEW).json("tokenizer_config.json")
+
+
+@pytest.mark.parametrize("mirror", [False, True], ids=["hub", "mirror"])
+def test_a_model_loads_offline_once_it_is_cached(hub, monkeypatch, mirror):
+    hub.mirror = mirror
+    open_pretrained("team/model", "generation").load()
+    _download.cache_clear()
+    hub.asked.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert len(open_pretrained("team/model", "generation").load().body.layers.blocks) == 2
+    assert not hub.asked
+
+
+def test_a_model_that_is_not_cached_is_refused_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(BurnishError, match=r"out of reach, and config\.json is not in the cache"):
+        open_checkpoint("team/model")
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "mirror", "message"),
+    [
+        ("team/modle", None, False, '"team/modle": no folder has that name'),
+        ("team/modle", None, True, '"team/modle": no folder has that name'),
+        ("not a name", None, False, "no folder has that name"),
+        ("team/gated", None, False, "it is gated"),
+        ("team/model", "v9", False, 'no revision "v9"'),
+    ],
+)
+def test_what_the_hub_refuses_is_explained(hub, name, revision, mirror, message):
+    hub.mirror = mirror
+    with pytest.raises(BurnishError, match=message):
+        open_checkpoint(name, revision)
+
+
+def test_a_repository_without_a_config_is_no_checkpoint(hub):
+    del hub.commits[OLD]["config.json"]
+    with pytest.raises(BurnishError, match="not a Transformers checkpoint"):
+        open_checkpoint("team/model")
+
+
+def test_pickled_weights_are_never_fetched(hub):
+    hub.commits[OLD]["pytorch_model.bin"] = hub.commits[OLD].pop("model.safetensors")
+    with pytest.raises(BurnishError, match="safetensors only"):
+        open_pretrained("team/model", "generation").load()
+    assert "pytorch_model.bin" not in hub.asked
