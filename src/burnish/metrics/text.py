@@ -1,0 +1,90 @@
+"""Scores of generated texts against one or more references each, as fractions from 0 to 1.
+
+BLEU and chrF are sacrebleu's and ROUGE is rouge-score's, with their default settings. Both are slow to import, so they
+are imported when first used.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import zip_longest
+from statistics import fmean
+from typing import Any, Protocol
+
+from burnish.errors import BurnishError, suggest
+
+
+class TextMetric(Protocol):
+    def sentence(self, text: str, references: Sequence[str]) -> float: ...
+
+    def corpus(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        """`references` has those of each text, which need not be equally many."""
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """Counts n-grams over the whole corpus before it divides, so it is not the mean of its sentences."""
+
+    name: str
+
+    def sentence(self, text: str, references: Sequence[str]) -> float:
+        return _fraction(_sacrebleu(self.name, sentences=True).sentence_score(text, list(references)))
+
+    def corpus(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        # Gaps are None: an empty text would count as the shortest reference, and lift the brevity penalty.
+        streams = list(zip_longest(*references))
+        return _fraction(_sacrebleu(self.name, sentences=False).corpus_score(list(texts), streams))
+
+
+@dataclass(frozen=True)
+class _Averaged:
+    """Scores each text against its best reference."""
+
+    score: Callable[[str, str], float]
+
+    def sentence(self, text: str, references: Sequence[str]) -> float:
+        return max(self.score(text, reference) for reference in references)
+
+    def corpus(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        return fmean(self.sentence(text, own) for text, own in zip(texts, references, strict=True))
+
+
+@cache
+def _sacrebleu(name: str, sentences: bool) -> Any:
+    from sacrebleu.metrics import BLEU, CHRF
+
+    # With all four orders, a sentence of three words could only score 0. `force` silences a warning.
+    return BLEU(effective_order=sentences, force=True) if name == "bleu" else CHRF()
+
+
+def _fraction(result: Any) -> float:
+    return min(result.score / 100, 1.0)  # A perfect BLEU comes out a rounding error above 100.
+
+
+@cache
+def _rouge_scorer(name: str) -> Any:
+    from rouge_score import rouge_scorer, tokenizers
+
+    # Left to choose this tokenizer itself, it says so through absl, which sets up the root logger.
+    return rouge_scorer.RougeScorer([name], tokenizer=tokenizers.DefaultTokenizer())
+
+
+def _rouge(name: str) -> TextMetric:
+    return _Averaged(lambda text, reference: float(_rouge_scorer(name).score(reference, text)[name].fmeasure))
+
+
+TEXT_METRICS: dict[str, TextMetric] = {
+    "bleu": _Pooled("bleu"),
+    "chrf": _Pooled("chrf"),
+    "rouge1": _rouge("rouge1"),
+    "rouge2": _rouge("rouge2"),
+    "rougeL": _rouge("rougeL"),
+    "exact_match": _Averaged(lambda text, reference: float(text.strip() == reference.strip())),
+}
+
+
+def text_metric(name: str, key: str) -> TextMetric:
+    """`key` is the recipe key that names it."""
+    if name not in TEXT_METRICS:
+        raise BurnishError(f'{key}: "{name}" is not a metric of text.{suggest(name, TEXT_METRICS)}')
+    return TEXT_METRICS[name]

@@ -1,0 +1,125 @@
+"""The layers that every model is made of. Each works on any number of leading axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from burnish.mesh import Dim
+from burnish.nn.weights import Weight
+
+# By the names that Hub configs give them.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def project(
+    inputs: Float[Array, "... inputs"], matrix: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
+) -> Float[Array, "... outputs"]:
+    """inputs @ matrix.T, in the precision of the inputs. The result may be kept in a wider `dtype`."""
+    rows, matrix = math.prod(inputs.shape[:-1]), matrix.astype(inputs.dtype)
+    if 1 < rows <= 64 and jax.default_backend() == "cpu":
+        # XLA's CPU kernel repacks its right operand on every call, so for a few rows the large one goes on the left.
+        # The barriers keep the compiler from folding the transposes back.
+        columns = jax.lax.optimization_barrier(inputs.reshape(rows, -1).T)
+        outputs = jax.lax.optimization_barrier(jnp.matmul(matrix, columns, preferred_element_type=dtype)).T
+    else:
+        outputs = jnp.einsum("ri,oi->ro", inputs.reshape(rows, -1), matrix, preferred_element_type=dtype)
+    return outputs.reshape(*inputs.shape[:-1], -1)
+
+
+def along_last(vector: Float[Array, " feature"], like: Array) -> Array:
+    """A vector, shaped to broadcast along the last axis of `like`."""
+    return vector.astype(like.dtype).reshape((1,) * (like.ndim - 1) + (-1,))
+
+
+class Adapter(eqx.Module):
+    """A change of low rank to a matrix (LoRA, Hu et al. 2021): scale * up @ down."""
+
+    down: Weight
+    up: Weight
+    scale: float = eqx.field(static=True)
+
+    def __call__(self, inputs: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        return project(project(inputs, self.down.value) * self.scale, self.up.value)
+
+
+class Linear(eqx.Module):
+    weight: Weight
+    bias: Weight | None
+    adapter: Adapter | None
+
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        dims: tuple[Dim, Dim],
+        deviation: float,
+        *,
+        bias: bool = True,
+        transposed: bool = False,
+    ) -> None:
+        """`dims` names the inputs, then the outputs. The matrix is held as [outputs, inputs]."""
+        self.weight = Weight(f"{name}.weight", (outputs, inputs), dims[::-1], deviation, transposed)
+        self.bias = Weight(f"{name}.bias", (outputs,), dims[1:], "zeros") if bias else None
+        self.adapter = None
+
+    @property
+    def name(self) -> str:
+        return self.weight.name.removesuffix(".weight")
+
+    def __call__(self, inputs: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        outputs = project(inputs, self.weight.value)
+        if self.adapter is not None:
+            outputs += self.adapter(inputs)
+        return outputs if self.bias is None else outputs + along_last(self.bias.value, outputs)
+
+
+class Table(eqx.Module):
+    weight: Weight
+
+    def __init__(self, name: str, rows: int, width: int, deviation: float, dim: Dim = None) -> None:
+        self.weight = Weight(f"{name}.weight", (rows, width), (dim, "embed"), deviation)
+
+    @property
+    def rows(self) -> int:
+        return self.weight.value.shape[0]
+
+    def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... embed"]:
+        # Ids are checked on the host. One that slipped through gives NaN rather than another row.
+        return jnp.take(self.weight.value, ids, axis=0, mode="fill")
+
+
+class Norm(eqx.Module):
+    """Layer normalisation (Ba et al. 2016), or without mean and bias RMSNorm (Zhang and Sennrich 2019). In float32."""
+
+    weight: Weight
+    bias: Weight | None
+    epsilon: float = eqx.field(static=True)
+
+    def __init__(self, name: str, width: int, epsilon: float, *, rms: bool = False) -> None:
+        self.weight = Weight(f"{name}.weight", (width,), (None,), "ones")
+        self.bias = None if rms else Weight(f"{name}.bias", (width,), (None,), "zeros")
+        self.epsilon = epsilon
+
+    def __call__(self, inputs: Float[Array, "... embed"]) -> Float[Array, "... embed"]:
+        values = inputs.astype(jnp.float32)
+        if self.bias is not None:
+            values -= values.mean(-1, keepdims=True)
+        values *= jax.lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + self.epsilon)
+        values *= along_last(self.weight.value, values)
+        return (values if self.bias is None else values + along_last(self.bias.value, values)).astype(inputs.dtype)

@@ -1,0 +1,124 @@
+"""Named weights. Learners, checkpoints and exports see a model as a flat dictionary of them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from burnish.mesh import Dim
+from burnish.nn.noise import fold
+
+Module = TypeVar("Module")
+Weights = dict[str, Array]
+Role = Literal["trained", "statistic", "carried"]
+
+
+Init = float | Literal["zeros", "ones", "identity"]
+
+
+class Weight(eqx.Module):
+    """An array with its name in checkpoints and its logical dimensions. It starts as a shape, to be filled."""
+
+    value: Any
+    name: str = eqx.field(static=True)
+    dims: tuple[Dim, ...] = eqx.field(static=True)
+    init: Init = eqx.field(static=True)
+    """A constant, or the deviation of a normal distribution."""
+    transposed: bool = eqx.field(static=True)
+    """Whether Hub checkpoints hold the transpose."""
+    role: Role = eqx.field(static=True)
+    """The forward pass, not the optimizer, sets a statistic and a carried state. Exports leave out the latter."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dims: tuple[Dim, ...],
+        init: Init,
+        transposed: bool = False,
+        role: Role = "trained",
+    ) -> None:
+        self.value = jax.ShapeDtypeStruct(shape, jnp.float32)
+        self.name, self.dims, self.init, self.transposed = name, dims, init, transposed
+        self.role = role
+
+    def initial(self, seed: int) -> Array:
+        if self.init == "identity":
+            return jnp.asarray(np.eye(self.value.shape[0], dtype=np.float32))
+        if isinstance(self.init, str):
+            return jnp.asarray(np.full(self.value.shape, self.init == "ones", np.float32))
+        draws = np.random.default_rng(int(fold(seed, self.name))).standard_normal(self.value.shape, np.float32)
+        return jnp.asarray(draws * np.float32(self.init))
+
+
+def declared(model: Any) -> Iterator[Weight]:
+    return (leaf for leaf in jax.tree.leaves(model, is_leaf=_is_weight) if _is_weight(leaf))
+
+
+def weights_of(model: Any) -> Weights:
+    """Every floating-point array of a model by name. One that is no `Weight` is named by its path in the model."""
+    leaves = jax.tree.leaves_with_path(model, is_leaf=_is_weight)
+    found = {_name(path, leaf): leaf.value if _is_weight(leaf) else leaf for path, leaf in leaves}
+    return {name: value for name, value in found.items() if _is_float(value)}
+
+
+def weights_in_role(model: Any, *roles: Role) -> Weights:
+    """Those of `weights_of` that have one of the roles. An array that is no `Weight` is trained."""
+    stated = {weight.name: weight.role for weight in declared(model)}
+    return {name: value for name, value in weights_of(model).items() if stated.get(name, "trained") in roles}
+
+
+def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+    """A model in which the named weights are replaced."""
+
+    def replace(path: Any, leaf: Any) -> Any:
+        if (name := _name(path, leaf)) not in weights:
+            return leaf
+        return jax.tree.map(lambda _: weights[name], leaf)
+
+    return jax.tree.map_with_path(replace, model, is_leaf=_is_weight)
+
+
+def initialised(model: Module, seed: int) -> Module:
+    """A model in which every weight that is still a shape has its initial value."""
+    empty = [weight for weight in declared(model) if isinstance(weight.value, jax.ShapeDtypeStruct)]
+    return with_weights(model, {weight.name: weight.initial(seed) for weight in empty})
+
+
+def bytes_in(tree: Any) -> int:
+    """The size of a tree's arrays, which may be shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+
+
+def renamed(model: Module, old: str, new: str) -> Module:
+    """A model whose weights' names start with `new` in place of `old`."""
+    return jax.tree.map(
+        lambda leaf: changed(leaf, name=new + leaf.name.removeprefix(old)) if _is_weight(leaf) else leaf,
+        model,
+        is_leaf=_is_weight,
+    )
+
+
+def changed(module: Module, **fields: Any) -> Module:
+    """A copy with other fields. `eqx.tree_at` cannot reach static ones, and `dataclasses.replace` calls `__init__`."""
+    result = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(node, Weight)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _name(path: Any, leaf: Any) -> str:
+    return leaf.name if _is_weight(leaf) else jax.tree_util.keystr(path, simple=True, separator=".")
