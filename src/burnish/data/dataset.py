@@ -1,0 +1,113 @@
+"""The records that a task trains on: a memory-mapped table of them, or a stream that has no end."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from burnish.data.columns import Columns
+from burnish.data.order import batch_indices, permutation
+from burnish.data.settings import DataSettings
+from burnish.data.table import Row, Tally
+from burnish.errors import BurnishError
+
+Item = TypeVar("Item")
+# Flat arrays, numbers and strings by name. "length" is the most tokens that it can put in one row of a micro-batch.
+Record = dict[str, Any]
+Encoder = Callable[[Sequence[Row], Columns, Tally], list[Record]]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    parts: Sequence[pa.RecordBatch]
+    chosen: np.ndarray | None = None
+    """If this is a share of the parts' records, their indices."""
+
+    def __len__(self) -> int:
+        return sum(len(part) for part in self.parts) if self.chosen is None else len(self.chosen)
+
+    def take(self, indices: Iterable[int]) -> list[Record]:
+        starts = np.cumsum([0, *(len(part) for part in self.parts)])
+        records = []
+        for index in indices:
+            index = index if self.chosen is None else self.chosen[index]
+            at = int(np.searchsorted(starts, index, side="right")) - 1
+            part, row = self.parts[at], int(index - starts[at])
+            records.append({name: _value(part.column(name)[row]) for name in part.schema.names})
+        return records
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.column("length")
+
+    def column(self, name: str) -> np.ndarray:
+        """One number of every record."""
+        numbers = np.concatenate([part.column(name).to_numpy() for part in self.parts])
+        return numbers if self.chosen is None else numbers[self.chosen]
+
+    def draw(self, number: int, size: int, seed: int, shuffle: bool) -> list[Record]:
+        """The records of the update of that number."""
+        return self.take(batch_indices(len(self), size, seed, number, shuffle))
+
+    def batches(self, size: int) -> Iterator[list[Record]]:
+        """Every record once, in order. The last batch may be short."""
+        return map(self.take, chunks(range(len(self)), size))
+
+    def split(self, share: float, seed: int, most: int | None) -> tuple["Dataset", "Dataset"]:
+        """The records to train on, and a seeded share of at least one and at most `most` to hold out."""
+        order, count = permutation(len(self), seed, -1), held_out_count(len(self), share, most)
+        return replace(self, chosen=np.sort(order[count:])), replace(self, chosen=np.sort(order[:count]))
+
+
+def held_out_count(size: int, share: float, most: int | None) -> int:
+    if size < 2:
+        raise BurnishError("data.eval_share needs at least two examples: one to train on, and one to hold out.")
+    return min(max(round(share * size), 1), size - 1, most or size)
+
+
+def _value(cell: pa.Scalar) -> Any:
+    return cell.values.to_numpy(zero_copy_only=False) if isinstance(cell, pa.ListScalar) else cell.as_py()
+
+
+class Stream:
+    """Records from rows that never end, tokenised as they are needed and never shuffled."""
+
+    def __init__(self, columns: Columns, encode: Encoder, longest: int) -> None:
+        self.lengths, self.tally = np.array([longest]), Tally()
+        self._name, self._next = columns.table.name, 0
+        rows = chunks(columns.table.rows(self.tally), 16)
+        self._records = (record for some in rows for record in encode(some, columns, self.tally))
+
+    def draw(self, number: int, size: int, seed: int, shuffle: bool) -> list[Record]:
+        """Numbers must rise. A resumed run reads its way back to where it was."""
+        assert number >= self._next
+        skipped, self._next = (number - self._next) * size, number + 1
+        if records := list(islice(self._records, skipped, skipped + size)):
+            return records
+        raise BurnishError(f"{self._name} came to an end, although data.endless says that it has none.")
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    stream = iter(items)
+    while chunk := list(islice(stream, size)):
+        yield chunk
+
+
+def keep_long_row(row: Row, length: int, limit: int, settings: DataSettings, tally: Tally) -> bool:
+    """Applies `data.too_long` to a row of `length` tokens. If the row is kept, the caller cuts it to `limit`."""
+    if length <= limit:
+        return True
+    if settings.too_long == "error":
+        raise BurnishError(
+            f"{row.where}: has {length} tokens, and there is room for {limit}. "
+            'Raise data.max_length, or set data.too_long to "cut" or "drop".'
+        )
+    tally["shortened" if settings.too_long == "cut" else "dropped as too long"] += 1
+    return settings.too_long == "cut"
+
+
+def describe_tally(tally: Tally) -> str:
+    return "".join(f"; {count:,} {what}" for what, count in (+tally).items())

@@ -1,0 +1,227 @@
+"""Packing an update's examples into micro-batches of a few fixed shapes.
+
+Which examples share a row changes speed and memory, never a result: they cannot see each other, their positions
+restart, and their dropout keys follow them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int
+
+from burnish.nn.noise import fold
+from burnish.nn.tokens import Tokens
+
+# Narrower rows would save little attention, and waste more at their ends.
+_NARROWEST = 128
+
+Size = tuple[int, int]
+"""The tokens of an example, and those of its source. Both take the same row of their own arrays."""
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: np.ndarray
+    per_token: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Arrays as long as `ids`, such as targets. Padding gets zeros. "types" and "gains" go to the model."""
+    values: Mapping[str, ArrayLike] = field(default_factory=dict)
+    """Arrays of one shape for all examples, such as a label."""
+    segments: Sequence[int] = ()
+    """The lengths of the parts of `ids` that must not see each other, if there are several."""
+    source: np.ndarray | None = None
+    """What the encoder of an encoder-decoder reads."""
+    source_segments: Sequence[int] = ()
+    """The lengths of its parts, one for each of `segments`."""
+
+    @property
+    def size(self) -> Size:
+        return len(self.ids), 0 if self.source is None else len(self.source)
+
+
+def side_by_side(examples: Sequence[Example]) -> Example:
+    """One example with each of these as a segment, so that they share a micro-batch."""
+    sources = [each.source for each in examples if each.source is not None]
+    return Example(
+        np.concatenate([each.ids for each in examples]),
+        {name: np.concatenate([each.per_token[name] for each in examples]) for name in examples[0].per_token},
+        segments=[len(each.ids) for each in examples],
+        source=np.concatenate(sources) if sources else None,
+        source_segments=list(map(len, sources)),
+    )
+
+
+class Batch(eqx.Module):
+    """A micro-batch. Each of its examples has a slot."""
+
+    tokens: Tokens
+    per_token: dict[str, Array]
+    values: dict[str, Array]
+    example: Int[Array, " slot"]
+    """Which of the packed examples a slot holds, or -1."""
+    first: Int[Array, "slot segment"]
+    """Where each segment starts, counted through all rows."""
+    last: Int[Array, "slot segment"]
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The shapes that a run may compile, smallest first."""
+
+    shapes: tuple[Shape, ...]
+    budget: int
+    examples: int
+    """The most examples that one micro-batch holds."""
+    segments: int = 1
+
+    @staticmethod
+    def fit(longest: int, examples: int, budget: int, segments: int = 1, width: int | None = None) -> "Ladder":
+        """Six fractions of `budget` tokens in rows of at least `width`, then shapes for examples up to `longest`."""
+        width = width or max(min(2 * longest, 4 * _NARROWEST), longest, _NARROWEST)
+        shapes = [_in_rows(each, width) for each in sorted({-(-budget * part // 8) for part in (1, 2, 3, 4, 6, 8)})]
+        while (widest := shapes[-1].width) < longest:
+            wider = min(-(-widest * 3 // 2), longest)
+            shapes.append(_in_rows(budget, wider) if widest < budget else Shape(1, wider))
+        return Ladder(tuple(shapes), budget, min(examples, budget), segments)
+
+    @staticmethod
+    def for_lengths(lengths: np.ndarray, examples: int, budget: int) -> "Ladder":
+        """Attention costs more in a wider row, so rare long examples do not set the width."""
+        median, long = np.quantile(lengths, [0.5, 1 - 0.1 / min(examples, 32)], method="higher")
+        width = max(min(4 * median, 4 * _NARROWEST), long, _NARROWEST)
+        return Ladder.fit(int(lengths.max()), examples, budget, width=int(width))
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`. Sizes rounded so take few shapes."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _in_rows(capacity: int, width: int) -> Shape:
+    rows = next((rows for rows in range(capacity // width, 1, -1) if capacity % rows == 0), 1)
+    return Shape(rows, capacity // rows)
+
+
+class Placement(NamedTuple):
+    example: int
+    row: int
+    column: int
+    source_column: int
+
+
+def plan(sizes: Sequence[Size], ladder: Ladder) -> list[tuple[Shape, list[Placement]]]:
+    """Fills micro-batches of the full budget, longest example first, and gives the rest the smallest shape it fits."""
+    lengths = [max(size) for size in sizes]
+    waiting = sorted(range(len(lengths)), key=lambda example: -lengths[example])
+    planned = []
+    while waiting:
+        tokens = max(sum(sizes[example][side] for example in waiting) for side in (0, 1))
+        placed: list[Placement] = []
+        for shape in ladder.shapes:
+            capacity = shape.rows * shape.width
+            if shape.width >= lengths[waiting[0]] and capacity >= min(tokens, ladder.budget):
+                placed = _first_fit(waiting, sizes, shape, ladder.examples)
+                if len(placed) == min(len(waiting), ladder.examples) or capacity >= ladder.budget:
+                    break
+        assert placed, f"no shape of {ladder} holds {lengths[waiting[0]]} tokens"
+        planned.append((shape, placed))
+        done = {placement.example for placement in placed}
+        waiting = [example for example in waiting if example not in done]
+    return planned
+
+
+def _first_fit(waiting: list[int], sizes: Sequence[Size], shape: Shape, slots: int) -> list[Placement]:
+    used = [(0, 0)] * shape.rows
+    placed = []
+    for example in waiting:
+        own, source = sizes[example]
+        row = next(
+            (row for row, taken in enumerate(used) if max(taken[0] + own, taken[1] + source) <= shape.width), None
+        )
+        if row is not None:
+            placed.append(Placement(example, row, *used[row]))
+            used[row] = (used[row][0] + own, used[row][1] + source)
+            if len(placed) == slots:
+                break
+    return placed
+
+
+def pack(examples: Sequence[Example], ladder: Ladder, key: Any = None) -> list[Batch]:
+    """Micro-batches that hold each example once. With the update's `key`, they carry keys for dropout."""
+    planned = plan([example.size for example in examples], ladder)
+    return [_fill(examples, shape, placed, ladder, key) for shape, placed in planned]
+
+
+def _fill(
+    examples: Sequence[Example] | Mapping[int, Example], shape: Shape, placed: list[Placement], ladder: Ladder, key: Any
+) -> Batch:
+    def blank(leading: tuple[int, ...], like: ArrayLike, skip: int = 0) -> Any:
+        array = np.asarray(like)
+        narrow = {"f": np.float32, "i": np.int32}.get(array.dtype.kind, array.dtype)
+        return np.zeros(leading + array.shape[skip:], narrow)
+
+    sample, slots, source = examples[placed[0].example], ladder.examples, None
+    if sample.source is not None:
+        source = _sources(examples, shape, placed, ladder, key)
+        shape = _narrowed(shape, max(each.column + len(examples[each.example].ids) for each in placed))
+    ids, positions, segments, owners, offsets = (blank(shape, 0) for _ in range(5))
+    per_token = {name: blank(shape, array, skip=1) for name, array in sample.per_token.items()}
+    values = {name: blank((slots,), value) for name, value in sample.values.items()}
+    held, first, last = blank((slots,), 0) - 1, blank((slots, ladder.segments), 0), blank((slots, ladder.segments), 0)
+    for slot, (index, row, column, _) in enumerate(placed):
+        example = examples[index]
+        span = row, slice(column, column + len(example.ids))
+        ids[span], owners[span], offsets[span], held[slot] = example.ids, index, np.arange(len(example.ids)), index
+        for name, array in example.per_token.items():
+            per_token[name][span] = array
+        for name, value in example.values.items():
+            values[name][slot] = value
+        for part, length in enumerate(example.segments or [len(example.ids)]):
+            positions[row, column : column + length] = np.arange(length)
+            segments[row, column : column + length] = slot * ladder.segments + part + 1
+            first[slot, part] = row * shape.width + column
+            last[slot, part] = first[slot, part] + length - 1
+            column += length
+    keys = None if key is None else fold(key, owners, offsets)
+    tokens = Tokens(ids, positions, segments, per_token.pop("types", None), keys, source, per_token.pop("gains", None))
+    return Batch(tokens, per_token, values, held, first, last)
+
+
+def _sources(
+    examples: Sequence[Example] | Mapping[int, Example], shape: Shape, placed: list[Placement], ladder: Ladder, key: Any
+) -> Tokens:
+    held = {each.example: examples[each.example] for each in placed}
+    sources = {at: Example(np.asarray(each.source), segments=each.source_segments) for at, each in held.items()}
+    shape = _narrowed(shape, max(each.source_column + len(sources[each.example].ids) for each in placed))
+    moved = [each._replace(column=each.source_column) for each in placed]
+    return _fill(sources, shape, moved, ladder, None if key is None else fold(key, "source")).tokens
+
+
+def _narrowed(shape: Shape, used: int) -> Shape:
+    """The encoder's rows or the decoder's are often far from full. They get a half or a quarter of the width."""
+    return Shape(shape.rows, next(width for part in (4, 2, 1) if (width := -(-shape.width // part)) >= used))
+
+
+def unpack(batches: Sequence[Batch], outputs: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """Each example's part of the micro-batches' outputs, which have one entry a slot, in the examples' order."""
+    found: dict[int, np.ndarray] = {}
+    for batch, output in zip(batches, outputs, strict=True):
+        found.update(zip(np.asarray(batch.example).tolist(), np.asarray(output), strict=True))
+    return [found[example] for example in sorted(found) if example >= 0]
+
+
+def unpack_tokens(batches: Sequence[Batch], outputs: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """Like `unpack`, for outputs that have one entry a token."""
+    found: dict[int, np.ndarray] = {}
+    for batch, output in zip(batches, outputs, strict=True):
+        flat = np.asarray(output).reshape(batch.tokens.ids.size, *np.shape(output)[2:])
+        for example, first, last in zip(*map(np.asarray, (batch.example, batch.first, batch.last)), strict=True):
+            found[int(example)] = flat[first[0] : last.max() + 1]
+    return [found[example] for example in sorted(found) if example >= 0]

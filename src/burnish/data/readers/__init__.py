@@ -1,0 +1,27 @@
+"""Any source of rows as a `Table`. Cells of text formats stay text: nothing is guessed to be a number or a null."""
+
+import os
+from typing import Any
+
+from burnish.data.readers.files import files_of, read_files
+from burnish.data.readers.objects import HUB_PREFIX, read_hub, read_object
+from burnish.data.readers.settings import ReadSettings
+from burnish.data.table import Table
+
+__all__ = ["HUB_PREFIX", "ReadSettings", "files_of", "read_table"]
+
+
+def read_table(source: Any, options: ReadSettings | None = None) -> Table:
+    """Opens a source of rows, and reads only enough of it to know its columns.
+
+    The source is a path, a glob or "hf://datasets/OWNER/NAME[/CONFIG][:SPLIT]"; a list of dicts or strings; a dict
+    of columns; a pandas, Arrow or `datasets` table; an iterator; or a function that returns a fresh iterable.
+    """
+    options = options or ReadSettings()
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        return read_hub(source, options)
+    if isinstance(source, str | os.PathLike):
+        return read_files(os.fspath(source), options)
+    return read_object(source, options)

@@ -1,0 +1,113 @@
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from burnish.data.readers.settings import ReadSettings
+from burnish.settings import Settings, Text, Texts
+
+
+class MixSettings(Settings):
+    mix: Literal["constant", "exponential", "sigmoid", "round-robin", "sequential"] = "constant"
+    """How each update's source is chosen: by weights, fixed or moving to their final ones; in turn; or in order."""
+    mix_rate: PositiveFloat | None = None
+    """The weights move as exp(-mix_rate * step)."""
+
+    @property
+    def scheduled(self) -> bool:
+        return self.mix in ("exponential", "sigmoid")
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.scheduled else {"mix_rate": f'the mix is "{self.mix}"'}
+
+    def idle_share_keys(self) -> dict[str, str]:
+        used = {"constant": ["weight"], "round-robin": [], "sequential": ["steps"]}.get(
+            self.mix, ["weight", "final_weight"]
+        )
+        return {key: f'the mix is "{self.mix}"' for key in ("weight", "final_weight", "steps") if key not in used}
+
+
+class ShareSettings(Settings):
+    weight: NonNegativeFloat = 1.0
+    """Its share of the updates, relative to the others."""
+    final_weight: NonNegativeFloat | None = None
+    """The weight that a scheduled mix moves to."""
+    steps: PositiveInt | None = None
+    """Its number of updates in a sequential mix. The last source goes on to the end."""
+    mask: Texts = []
+    """Patterns for the only weights that its updates may change."""
+
+
+class SourceSettings(ShareSettings):
+    """One of several training files. An update draws all its examples from one."""
+
+    train: Text
+    """The file."""
+    name: Text | None = None
+    """Its name in the logs. Default: the file's."""
+    columns: dict[str, Text | list[Text]] = {}
+    """Replaces data.columns for this file."""
+    templates: dict[str, Text] = {}
+    """Replaces data.templates for this file."""
+    limit: PositiveInt | None = None
+    """Replaces data.limit for this file."""
+
+
+class DataSettings(MixSettings, ReadSettings):
+    """The files to learn from, and how to read them."""
+
+    train: Text | None = None
+    """The training file, a glob of several, or hf://datasets/OWNER/NAME:SPLIT."""
+    eval: Text | None = None
+    """The evaluation file."""
+    eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Without an evaluation file: hold out this share of the training examples, chosen by the seed."""
+    columns: dict[str, Text | list[Text]] = {}
+    """role = the file's column, or a list for target, choices and negative. Found unaided where there is no doubt."""
+    templates: dict[str, Text] = {}
+    """role = text built from columns, such as "{emotion}: {opening}". Used in prediction too."""
+    chat: bool = False
+    """Put each plain prompt through the model's chat template, as a user's turn. `messages` always go through it."""
+    system: Text | None = None
+    """A system message for each conversation that has none. It turns `chat` on."""
+    label_names: list[Text] | Text | None = None
+    """The labels in order: a list, or a file with one a line. Labels that are numbers then count from 0 in it."""
+    label_separator: Text | None = None
+    """What stands between the labels of a row that can have several, such as ","."""
+    max_length: PositiveInt | None = None
+    """The most tokens in an example, prompt and completion together. Default: the model's limit."""
+    too_long: Literal["cut", "drop", "error"] = "cut"
+    """What happens to a longer example. A prompt is cut from its left, to keep the targets."""
+    missing: Literal["error", "drop"] = "error"
+    """What happens to a row with a null, or an empty cell, where a value is needed."""
+    limit: PositiveInt | None = None
+    """Read only the first rows of the training data."""
+    eval_limit: PositiveInt | None = None
+    """Read only the first rows of the evaluation data."""
+    shuffle: bool = True
+    """Shuffle the training examples anew in each epoch."""
+    endless: bool = False
+    """The training rows have no end, as from a generator. They are tokenised as needed, in their own order."""
+    cache: bool | Text = True
+    """The folder for tokenised data. true is ~/.cache/burnish, and false keeps nothing after the run."""
+    source: list[SourceSettings] = []
+    """Several training files, in place of `train`."""
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = dict.fromkeys(("eval_share", "shuffle", "limit"), "the data is endless") if self.endless else {}
+        if self.eval is not None:
+            idle["eval_share"] = "data.eval names an evaluation file"
+        elif self.eval_share is None:
+            idle["eval_limit"] = "there is no evaluation data"
+        if not self.source:
+            return idle | dict.fromkeys(("mix", "mix_rate"), "there is no [[data.source]]")
+        for at in range(len(self.source)):
+            idle |= {f"source.{at}.{key}": why for key, why in self.idle_share_keys().items()}
+        return super().idle_keys() | idle | dict.fromkeys(("train", "eval_share"), "there is a [[data.source]]")
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval is not None or self.eval_share is not None
+
+    def of_source(self, source: SourceSettings) -> "DataSettings":
+        own = {"columns": source.columns, "templates": source.templates} if source.columns or source.templates else {}
+        return self.model_copy(update={"train": source.train, "limit": source.limit or self.limit, **own})
