@@ -1,0 +1,1 @@
+"""Hub model families, their loading and their export."""

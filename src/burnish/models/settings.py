@@ -1,0 +1,40 @@
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from burnish.settings import Decay, Settings, Text, Texts
+
+
+class ModelSettings(Settings):
+    """The model to start from."""
+
+    name: Text
+    """A Hub id, a model folder or a run folder."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub id. A run stores the commit that it resolved."""
+    dropout: Decay | None = None
+    """Replaces every dropout rate of the checkpoint during training."""
+    weights: Literal["pretrained", "random"] = "pretrained"
+    """With "random", only the config and the tokenizer are read, and the weights are drawn from the seed."""
+    config: dict[str, Any] = {}
+    """Replaces entries of the model's config.json, such as its number of layers."""
+    word_vectors: Text | None = None
+    """A text file of GloVe, word2vec or fastText vectors, for the embeddings of the words that are one token."""
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.weights == "random" else {"word_vectors": 'it needs model.weights = "random"'}
+
+
+class LoraSettings(Settings):
+    """Train adapters of low rank, and leave the model's own weights as they are."""
+
+    rank: PositiveInt = 16
+    """The rank of each adapter."""
+    alpha: PositiveFloat | None = None
+    """An adapter's change is multiplied by alpha / rank. Default: twice the rank."""
+    targets: Texts = []
+    """The ends of the names of the matrices to adapt, such as "q_proj". Default: every matrix in the blocks."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank

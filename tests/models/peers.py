@@ -1,0 +1,124 @@
+"""Tiny random models made by Transformers, and examples for every head.
+
+Tests of many such models run without `jit`. Their shapes agree, so each operation is compiled once for all of them.
+"""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from burnish.data.packing import Example, Ladder, Shape, pack
+from burnish.models.loading import FAMILIES
+from burnish.nn.weights import weights_of, with_weights
+from tests import tiny
+from tests.models.outputs import auto_class, their_inputs
+
+SIZES = {
+    "gpt2": tiny.GPT2 | {"n_inner": 32, "bos_token_id": 0, "eos_token_id": 0},
+    "t5": tiny.T5 | {"d_kv": 8, "num_layers": 2},
+    "distilbert": {"dim": 16, "hidden_dim": 32, "n_heads": 2, "n_layers": 1, "max_position_embeddings": 64},
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), tiny.BERT),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), tiny.LLAMA | {"head_dim": 4}),
+}
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(35))]
+
+
+def every_model(*in_default_run):
+    """Each family with each of its heads, as parameters. Embeddings are compared with sentence-transformers instead."""
+    return [
+        pytest.param(kind, head, marks=[] if (kind, head) in in_default_run else pytest.mark.slow)
+        for kind, family in FAMILIES.items()
+        for head in family.architectures
+        if head != "embedding"
+    ]
+
+
+@pytest.fixture
+def uncompiled():
+    with jax.disable_jit():
+        yield
+
+
+def random_model(kind, head, **options):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    labels = 2 if head == "span" else 3
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), num_labels=labels, **SIZES[kind] | options)
+    model = auto_class(kind, head).from_config(config)
+    # Biases and norms start as constants, which would hide two of them being swapped.
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(float(weight.ndim == 1 and name.endswith("weight")), 0.3, generator=generator)
+        if name.endswith("Attention.q.weight"):
+            weight.data /= 3  # T5 does not scale its scores, and attention that sharp would magnify rounding.
+    return model.eval()
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    (folder / "vocab.txt").write_text("\n".join(WORDS))
+    return folder
+
+
+def restate(folder, without=(), **entries):
+    path = folder / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
+    path.write_text(json.dumps(config | entries))
+
+
+def moved(model, names=None):
+    """The model as if it had been trained."""
+    random, weights = np.random.default_rng(1), weights_of(model)
+    return with_weights(model, {name: random.normal(weights[name], 0.1).astype("f") for name in names or weights})
+
+
+def examples_for(kind, head, lengths=(4, 10, 2, 6)):
+    """They hold no padding id, whose embedding Transformers does not train and whose place RoBERTa does not count."""
+    random = np.random.default_rng(0)
+    return [
+        Example(
+            random.integers(2, len(WORDS), length),
+            {"targets": random.integers(0, 3 if head == "token" else len(WORDS), length)}
+            | ({"types": np.arange(length) // 3 % 2} if kind == "bert" else {}),
+            {"label": at % 2},
+            segments=(length // 2,) * 2 if head == "choice" else (),
+            source=random.integers(2, len(WORDS), other) if kind == "t5" else None,
+        )
+        for at, (length, other) in enumerate(zip(lengths, lengths[::-1], strict=True))
+    ]
+
+
+def packed(examples):
+    width = 2 + max(max(each.size) for each in examples)
+    (batch,) = pack(examples, Ladder((Shape(2, width + 4),), 2 * width, len(examples), segments=2))
+    return batch
+
+
+def our_outputs(model, head, examples):
+    """Every number that the model gives for the examples, in the order of `their_outputs`."""
+    batch = packed(examples)
+    outputs, slots, parts = model(batch), (batch.tokens.segments - 1) // 2, []
+    for slot in np.argsort(batch.example):
+        if head == "pretraining":
+            parts += [np.asarray(outputs[0])[slots == slot], np.asarray(outputs[1])[slot, 0]]
+        else:
+            parts.append(np.asarray(outputs)[{"sequence": (slot, 0), "choice": slot}.get(head, slots == slot)])
+    return np.concatenate([part.ravel() for part in parts])
+
+
+def inputs_for(head, example):
+    return {name: ids.reshape(1, 2, -1) if head == "choice" else ids for name, ids in their_inputs(example).items()}
+
+
+def their_outputs(model, head, examples):
+    import torch
+
+    parts = []
+    for example in examples:
+        output = model(**inputs_for(head, example))
+        if head == "span":
+            parts.append(torch.stack([output.start_logits, output.end_logits], -1))
+        else:
+            parts += output[:2] if head == "pretraining" else [output.logits]
+    return torch.cat([part.ravel() for part in parts]).detach().numpy()

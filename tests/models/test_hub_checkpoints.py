@@ -1,0 +1,73 @@
+"""Published checkpoints against Transformers. `pytest -m hub` prints the errors."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from burnish.data.packing import Example
+from burnish.decoding.beam import Beam
+from burnish.decoding.generate import Decoder
+from burnish.models.export import export
+from burnish.models.loading import open_pretrained
+from burnish.models.lora import trained_weights
+from burnish.models.settings import LoraSettings
+from burnish.nn.weights import with_weights
+from tests.models.outputs import auto_class, load_in_transformers, our_logits, scaled_error, their_logits
+
+pytestmark = [pytest.mark.hub, pytest.mark.peer]
+
+SMOLLM, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+TEXTS = ["The film was", "Zoë's café opened in 1987, and nobody has left since!", "I went to the station and"]
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("distilbert/distilgpt2", "generation"),
+        (SMOLLM, "generation"),
+        (FLAN, "generation"),
+        ("FacebookAI/roberta-base", "masked-lm"),
+        ("google-bert/bert-base-uncased", "masked-lm"),
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sequence"),
+    ],
+)
+def test_logits_match_before_and_after_export(name, head, tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    pretrained = open_pretrained(name, head)
+    texts, model = pretrained.tokenizer.encode(TEXTS), pretrained.load()
+    examples = [Example(np.r_[0, ids[::-1]], source=ids) if model.body.encoder else Example(ids) for ids in texts]
+    theirs = auto_class(pretrained.config.values["model_type"], head).from_pretrained(name, dtype="float32")
+    expected = their_logits(theirs, examples)
+    ours = our_logits(model, examples)
+    export(pretrained, model, tmp_path, "")
+    before = scaled_error(ours, expected)
+    after = scaled_error(ours, their_logits(load_in_transformers(tmp_path, head), examples))
+    with capsys.disabled():
+        print(f"\n{name}: {before:.1e} of scale before export, {after:.1e} after")  # noqa: T201
+    assert before < 1e-4 and after < 1e-4
+    for source in (name, tmp_path):
+        ids = transformers.AutoTokenizer.from_pretrained(source)(TEXTS).input_ids
+        assert ids == [each.tolist() for each in texts]
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", SMOLLM, FLAN])
+def test_greedy_and_beam_output_is_that_of_transformers(name):
+    torch = pytest.importorskip("torch")
+    pretrained = open_pretrained(name, "generation")
+    model, prompts, ends = pretrained.load(), pretrained.tokenizer.encode(TEXTS), pretrained.tokenizer.end_ids
+    theirs = auto_class(pretrained.config.values["model_type"], "generation").from_pretrained(name, dtype="float32")
+    for beam in (None, Beam(4)):
+        ours = Decoder(12, ends, beam=beam)(model, prompts, np.zeros((3, 1), np.uint32))
+        for prompt, completion in zip(prompts, ours.completions(), strict=True):
+            ids = torch.tensor([prompt.tolist()])
+            expected = theirs.generate(ids, max_new_tokens=12, do_sample=False, num_beams=beam.beams if beam else 1)
+            assert completion.tolist() == expected[0, 1 if model.body.encoder else len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("name", [SMOLLM, FLAN])
+def test_the_rounding_of_a_merge_does_not_fail_the_export(name, tmp_path):
+    pretrained = replace(open_pretrained(name, "generation"), lora=LoraSettings())
+    model, random = pretrained.load(), np.random.default_rng(0)
+    factors = {key: random.normal(value, 0.01).astype("f") for key, value in trained_weights(model).items()}
+    export(pretrained, with_weights(model, factors), tmp_path, "")
