@@ -1,0 +1,30 @@
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from burnish.settings import Settings
+
+STRATEGY_OF = {"temperature": "sample", "top_k": "sample", "top_p": "sample", "beams": "beam", "length_penalty": "beam"}
+"""The one strategy that reads each of these keys."""
+
+
+class DecodeSettings(Settings):
+    """How completions are generated."""
+
+    strategy: Literal["greedy", "sample", "beam"] = "greedy"
+    """Take the likeliest token, draw one, or search for the likeliest completion."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest completion, its end token included. Default: 64, or half of data.max_length if that is less."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits before sampling."""
+    top_k: NonNegativeInt = 0
+    """Sample among the k likeliest tokens and their ties; 0 is off."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the fewest likeliest tokens that hold this probability."""
+    beams: PositiveInt = 4
+    """How many completions of each prompt beam search keeps."""
+    length_penalty: float = 1.0
+    """Beam search divides a completion's log-probability by its length to this power. More favours longer ones."""
+
+    def idle_keys(self) -> dict[str, str]:
+        return {key: f'it needs the strategy "{own}"' for key, own in STRATEGY_OF.items() if own != self.strategy}

@@ -1,0 +1,29 @@
+"""What every decoding loop asks of a model."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from burnish.models.model import LanguageModel
+from burnish.nn.primitives import along_last, project
+from burnish.nn.tokens import Tokens
+from burnish.nn.transformer import Cache
+
+
+def read_prompts(
+    model: LanguageModel, prompts: Int[Array, "prompt time"], lengths: Int[Array, " prompt"], room: int, copies: int
+) -> tuple[Float[Array, "row embed"], Cache]:
+    """The state after each prompt and a cache for `room` more tokens, in so many rows side by side."""
+    count, width = prompts.shape
+    # Prompts are padded on the left, so all rows write to one place of the cache. Positions do not count the padding.
+    positions = jnp.arange(width)[None, :] - (width - lengths)[:, None]
+    tokens = Tokens(prompts, jnp.maximum(positions, 0), (positions >= 0).astype(jnp.int32))
+    hidden, cache = model.body.begin(tokens, room)
+    source = jnp.arange(count * copies) // copies
+    return (hidden[source], cache.select(source)) if copies > 1 else (hidden, cache)
+
+
+def next_logits(model: LanguageModel, hidden: Float[Array, "row embed"]) -> Float[Array, "row vocab"]:
+    """In float32, as a loss has them: rounded to bfloat16, the likeliest tokens would often tie."""
+    projection = model.head(model.body, hidden)
+    logits = project(projection.hidden, projection.table, jnp.float32)
+    return logits if projection.bias is None else logits + along_last(projection.bias, logits)
