@@ -1,0 +1,70 @@
+import math
+import re
+from typing import Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from burnish.settings import Settings, Text
+
+
+class TrainSettings(Settings):
+    """How long to train, and in what portions."""
+
+    steps: PositiveInt | None = None
+    """The number of updates. Give this or epochs."""
+    epochs: PositiveFloat | None = None
+    """The number of passes over the training data. Default: 3."""
+    batch_size: PositiveInt = 8
+    """Examples in one update, whatever their lengths; for reward tuning, samples."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens computed at once. It changes speed and memory, never the result. Default: 1024 on a CPU, else 8192."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """Of the large matrix products. Weights and updates stay float32. Default: float32 on a CPU, else bfloat16."""
+    remat: bool = False
+    """Compute each block's activations again for the gradient: a third more arithmetic, and far less memory."""
+    log_every: PositiveInt = 1
+    """Write a line of metrics.jsonl every so many updates."""
+    eval_every: PositiveInt | None = None
+    """Evaluate every so many updates, as well as at the end."""
+    histogram_every: PositiveInt | None = None
+    """Write histograms of weights and gradients to TensorBoard every so many updates."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row that do not better checkpoint.best."""
+    max_skipped: PositiveInt = 10
+    """Stop after this many updates in a row were skipped for a bad gradient."""
+
+
+class CheckpointSettings(Settings):
+    """When to save, and what to keep. A run also saves at its end, and when it is told to stop."""
+
+    every: PositiveInt | None = None
+    """Save every so many updates."""
+    every_minutes: NonNegativeFloat = 10.0
+    """Save when the last save is this old; 0 is off."""
+    keep: NonNegativeInt = 3
+    """Keep this many of the newest; 0 keeps all."""
+    keep_every_hours: PositiveFloat | None = None
+    """Also keep one for good, for each so many hours of training."""
+    best: Text | None = None
+    """Also keep the best by this evaluation metric, such as "loss". With train.patience, the task's main metric."""
+    best_is: Literal["lowest", "highest"] | None = None
+    """Default: lowest for a metric named like loss, perplexity, kl, mse or error, and highest for others."""
+    export: Literal["last", "best"] = "last"
+    """Whose weights go into model/."""
+
+    @property
+    def metric(self) -> str | None:
+        return self.best and self.best.removeprefix("eval/")
+
+    @property
+    def goal(self) -> str | None:
+        """Such as "lowest loss"."""
+        low = re.search(r"(^|[_/])(loss|perplexity|kl|mse|mae|error)$", self.metric or "")
+        return self.metric and f"{self.best_is or ('lowest' if low else 'highest')} {self.metric}"
+
+    def improves(self, value: float, best: float | None) -> bool:
+        sign = -1 if (self.goal or "").startswith("lowest") else 1
+        return math.isfinite(value) and (best is None or sign * value > sign * best)
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.best else {"best_is": "it needs checkpoint.best"}

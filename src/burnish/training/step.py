@@ -1,0 +1,294 @@
+"""The one step: accumulate a gradient over micro-batches, then apply it.
+
+Each term of the loss is divided once, by its weight over the whole update. Those weights are totalled before anything
+is differentiated, so all terms share one gradient buffer and no mean of means can arise.
+A stack of small updates runs the same two functions in a scan, where a call for each would cost more than its work.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from burnish.learner.learner import Learner
+from burnish.losses import Weighted
+from burnish.nn.weights import Weights, bytes_in, weights_of, with_weights
+from burnish.training.state import MODEL, Loss, Measured, Metrics, Models, State, Update
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Learning:
+    """A learner, and the name of the model that it trains."""
+
+    learner: Learner
+    model: str = MODEL
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: Metrics
+    fault: str | None = None
+    """Why the update was skipped, if it was. Of a stack, the first that was."""
+    tensors: Mapping[str, Array] = field(default_factory=dict)
+    updates: int = 1
+    skipped: int = 0
+    empty: bool = False
+    """Whether it had no targets."""
+
+
+class Step:
+    def __init__(self, learnings: Mapping[str, Learning], fixed: Models | None = None) -> None:
+        """`fixed` holds models that losses read and nothing trains. They stay out of the state and of checkpoints."""
+        self.learnings = learnings
+        self.fixed = dict(fixed or {})
+        # Kept between updates: the first touch of fresh memory costs a CPU more than clearing it does.
+        self._buffer: Weights = {}
+        # What the forward pass of the last gradient gave to untrained weights.
+        self._untrained: Weights = {}
+
+    def initial_state(self, models: Models) -> State:
+        """The models' weights may be shapes, as for a state that is about to be restored."""
+        learners = {}
+        for name, each in self.learnings.items():
+            weights = _trainable(each, models)
+            abstract = any(isinstance(weight, jax.ShapeDtypeStruct) for weight in weights.values())
+            learners[name] = jax.eval_shape(each.learner.init, weights) if abstract else each.learner.init(weights)
+        return State(0, models, learners)
+
+    def __call__(self, state: State, update: Update, inspect: bool = False) -> tuple[State, Outcome]:
+        """The state after one update. The arrays of the old state are reused, and must not be read again."""
+        if update.minibatches is not None:
+            return self._stack(state, update, inspect)
+        learning = self.learnings[update.learner]
+        gradients, terms = self.gradient(state, update)
+        if gradients is None:
+            logger.warning("Update %d has no targets, so it changes nothing.", state.step + 1)
+            return state, Outcome({"loss": 0.0}, empty=True)
+        arguments = (
+            gradients,
+            _trainable(learning, state.models),
+            state.learners[update.learner],
+            np.int32(state.step),
+        )
+        final = _final_gradients(learning.learner, update.only, *arguments) if inspect else {}
+        weights, learner_state, reported = _apply(learning.learner, update.only, *arguments)
+        if self._untrained and not reported["skipped"]:
+            weights = weights | self._untrained
+        return self._conclude(state, update, weights, learner_state, terms, reported, final)
+
+    def _stack(self, state: State, update: Update, inspect: bool) -> tuple[State, Outcome]:
+        learning, ((loss, batch),) = self.learnings[update.learner], update.batches
+        weights, learner_state = _trainable(learning, state.models), state.learners[update.learner]
+        steps = state.step * len(update.minibatches) + np.arange(len(update.minibatches), dtype=np.int32)
+        final: Weights = {}
+        if inspect:
+            first = replace(update, batches=[(loss, _rows(batch, update.minibatches[0]))], minibatches=None)
+            if gradients := self.gradient(state, first)[0]:
+                final = _final_gradients(learning.learner, update.only, gradients, weights, learner_state, steps[0])
+        # An array cannot be both donated and kept, so the model goes in without the weights that change.
+        hollow = with_weights(state.models[learning.model], dict.fromkeys(weights, 0))
+        models = {**self.fixed, **state.models, learning.model: hollow}
+        factors = {term: np.float32(factor) for term, factor in update.coefficients.items()}
+        kept = (learning.learner, update.only, loss, learning.model, models, batch, factors, update.minibatches, steps)
+        weights, learner_state, terms, reported = _scan(kept, weights, learner_state)
+        return self._conclude(state, update, weights, learner_state, total([terms]), reported, final)
+
+    def _conclude(
+        self,
+        state: State,
+        update: Update,
+        weights: Weights,
+        learner_state: Any,
+        terms: Mapping[str, Weighted],
+        reported: Mapping[str, Array],
+        final: Weights,
+    ) -> tuple[State, Outcome]:
+        """`reported` is what the learner said of one update, or of each in a stack."""
+        learning = self.learnings[update.learner]
+        state = replace(
+            state,
+            models={**state.models, learning.model: with_weights(state.models[learning.model], weights)},
+            learners={**state.learners, update.learner: learner_state},
+        )
+        statistics = {name: np.asarray(value, np.float64).ravel() for name, value in reported.items()}
+        bad, skipped, fault = statistics.pop("first_bad"), np.flatnonzero(statistics.pop("skipped")), None
+        for at in skipped[:1]:
+            fault = f"its gradient norm of {statistics['grad_norm'][at]:.4g} was rejected"
+            if bad[at] >= 0:
+                fault = f"the update is not finite, first at {learning.learner.trainable[int(bad[at])]}"
+        metrics = means(terms)
+        metrics["loss"] = sum(factor * metrics.get(name, 0.0) for name, factor in update.coefficients.items())
+        metrics |= {name: float(values.mean()) for name, values in statistics.items()}
+        tensors = {f"gradients/{name}": gradient for name, gradient in final.items()}
+        tensors |= {f"weights/{name}": weights[name] for name in final}
+        return state, Outcome(metrics, fault, tensors, len(bad), len(skipped))
+
+    def gradient(self, state: State, update: Update) -> tuple[Weights | None, dict[str, Weighted]]:
+        """The update's gradient, or None if it has no targets, and its terms. The next call reuses the arrays."""
+        learning = self.learnings[update.learner]
+        models = {**self.fixed, **state.models}
+        weights = total(_term_weights(loss, models, batch) for loss, batch in update.batches)
+        scales = {
+            term: np.float32(factor / weights[term] if weights.get(term) else 0.0)
+            for term, factor in update.coefficients.items()
+        }
+        if not any(weights.get(term) for term in scales):
+            return None, {}
+        spare, self._buffer = self._buffer, {}
+        buffer = {
+            name: spare[name] if name in spare and spare[name].shape == weight.shape else jnp.zeros_like(weight)
+            for name, weight in _trainable(learning, models).items()
+            if update.only is None or name in update.only
+        }
+        parts = []
+        for index, (loss, batch) in enumerate(update.batches):
+            kept = (loss, learning.model, models, batch, scales, np.asarray(index == 0))
+            buffer, (terms, self._untrained) = _accumulate(kept, buffer)
+            assert not self._untrained or len(update.batches) == 1, "Statistics need the whole batch at once."
+            parts.append(terms)
+        self._buffer = buffer
+        return buffer, total(parts)
+
+    def averaged(self, state: State) -> dict[str, Weights]:
+        """For each model whose learners keep an average, the weights that evaluation and export use instead."""
+        found: dict[str, Weights] = {}
+        for name, each in self.learnings.items():
+            if weights := each.learner.evaluation_weights(state.learners[name], _trainable(each, state.models)):
+                found[each.model] = found.get(each.model, {}) | weights
+        return found
+
+    def evaluation_models(self, state: State) -> Models:
+        averaged = {name: with_weights(state.models[name], weights) for name, weights in self.averaged(state).items()}
+        return {**self.fixed, **state.models, **averaged}
+
+    def working_memory(self, state: State, updates: Sequence[Update]) -> int:
+        """The bytes that the largest micro-batch needs besides state and gradient, by the compiler's analysis."""
+        models, needs = {**self.fixed, **state.models}, [0]
+        every = [(update, loss, batch) for update in updates for loss, batch in update.batches]
+        # Of each loss, its largest micro-batch comes last and so stays.
+        for update, loss, batch in {
+            each[1]: each for each in sorted(every, key=lambda each: bytes_in(each[2]))
+        }.values():
+            learning, scales = self.learnings[update.learner], dict.fromkeys(update.coefficients, np.float32(1))
+
+            def add(models: Models, batch: Any, first: Array, buffer: Weights, loss: Loss = loss) -> Any:
+                return _add_gradient((loss, learning.model, models, batch, scales, first), buffer)  # noqa: B023
+
+            lowered = jax.jit(add, donate_argnums=3).lower(models, batch, np.True_, _trainable(learning, models))
+            needs.append(getattr(lowered.compile().memory_analysis(), "temp_size_in_bytes", 0))
+        return max(needs)
+
+    def release(self) -> None:
+        """Frees the gradient's memory."""
+        self._buffer = {}
+
+    @staticmethod
+    def intact(state: State) -> bool:
+        """False if a failure in the middle of an update has taken the state's arrays with it."""
+        arrays = jax.tree.leaves((dict(state.models), dict(state.learners)))
+        return not any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
+
+
+def _trainable(learning: Learning, models: Models) -> Weights:
+    weights = weights_of(models[learning.model])
+    return {name: weights[name] for name in learning.learner.trainable}
+
+
+def total(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Sums terms by name, on the host and in double precision."""
+    sums: dict[str, Any] = {}
+    for part in parts:
+        for name, term in part.items():
+            exact = jax.tree.map(lambda array: np.asarray(array, np.float64).sum(), term)
+            sums[name] = sums[name] + exact if name in sums else exact
+    return sums
+
+
+def means(terms: Mapping[str, Weighted]) -> Metrics:
+    return {name: float(term.total) / float(term.weight) if term.weight else 0.0 for name, term in terms.items()}
+
+
+def measure(batches: Iterable[tuple[Loss, Any]], models: Models) -> dict[str, Weighted]:
+    """The terms of losses over micro-batches, with no gradient."""
+    return total(_terms(loss, models, batch) for loss, batch in batches)
+
+
+def _measured(loss: Loss, models: Models, batch: Any) -> Measured:
+    result = loss(models, batch)
+    return result if isinstance(result, Measured) else Measured(result, {})
+
+
+@eqx.filter_jit
+def _terms(loss: Loss, models: Models, batch: Any) -> Mapping[str, Weighted]:
+    return _measured(loss, models, batch).terms
+
+
+@eqx.filter_jit
+def _term_weights(loss: Loss, models: Models, batch: Any) -> dict[str, Array]:
+    # A weight depends on the batch alone, so the compiler drops the forward pass.
+    return {name: term.weight for name, term in _measured(loss, models, batch).terms.items()}
+
+
+def _add_gradient(kept: Any, buffer: Weights) -> tuple[Weights, Measured]:
+    loss, name, models, batch, scales, first = kept
+
+    def objective(weights: Weights) -> tuple[Array, Measured]:
+        terms, statistics = _measured(loss, {**models, name: with_weights(models[name], weights)}, batch)
+        scaled = (scales[term] * jnp.sum(terms[term].total) for term in scales if term in terms)
+        return sum(scaled, jnp.zeros(())), Measured(terms, statistics)
+
+    every = weights_of(models[name])
+    gradients, measured = jax.grad(objective, has_aux=True)({weight: every[weight] for weight in buffer})
+    return jax.tree.map(lambda old, new: jnp.where(first, 0.0, old) + new, buffer, gradients), measured
+
+
+_accumulate = eqx.filter_jit(_add_gradient, donate="all-except-first")
+
+
+def _rows(batch: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], batch)
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _scan(kept: Any, weights: Weights, state: Any) -> tuple[Weights, Any, Mapping[str, Weighted], dict[str, Array]]:
+    learner, only, loss, name, models, batch, factors, minibatches, steps = kept
+
+    def update(old: tuple[Weights, Any], given: tuple[Array, Array]) -> tuple[Any, Any]:
+        (weights, state), some = old, _rows(batch, given[0])
+        now = {**models, name: with_weights(models[name], weights)}
+        totals = {term: each.sum() for term, each in _term_weights(loss, now, some).items() if term in factors}
+        scales = {term: Weighted(factors[term], each).mean for term, each in totals.items()}
+        zeros = {each: jnp.zeros_like(weight) for each, weight in weights.items() if only is None or each in only}
+        gradients, (terms, untrained) = _add_gradient((loss, name, now, some, scales, True), zeros)
+        assert not untrained, "A stack cannot update statistics."
+        *new, reported = learner.update(gradients, state, weights, given[1], only)
+        has_targets = jnp.any(jnp.array([each != 0 for each in totals.values()]))
+        reported["skipped"] *= has_targets.astype(jnp.int32)
+        return jax.tree.map(partial(jnp.where, has_targets), tuple(new), old), (terms, reported)
+
+    (weights, state), (terms, reported) = jax.lax.scan(update, (weights, state), (minibatches, steps))
+    return weights, state, terms, reported
+
+
+# JAX pairs donated arrays with results in order, so weights come before state on both sides. Otherwise all are copied.
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
+def _apply(
+    learner: Learner, only: frozenset[str] | None, gradients: Weights, weights: Weights, state: Any, step: Array
+) -> tuple[Weights, Any, dict[str, Array]]:
+    return learner.update(gradients, state, weights, step, only)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _final_gradients(
+    learner: Learner, only: frozenset[str] | None, gradients: Weights, weights: Weights, state: Any, step: Array
+) -> Weights:
+    return learner.final_gradients(gradients, state, weights, step, only)
