@@ -1,0 +1,59 @@
+"""The loss that rescores sampled tokens: policy gradient, KL from the reference model, and entropy."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from burnish.data.packing import Batch
+from burnish.decoding.sampling import Sampling
+from burnish.losses import Weighted, cross_entropy, entropy, kl_divergence, policy_gradient
+from burnish.losses.vocabulary import vocabulary_loss
+from burnish.models.lora import is_adapted, without_adapters
+from burnish.models.model import Model
+from burnish.training.state import MODEL, Models
+
+REFERENCE = "reference"
+
+
+def reference_of(models: Models) -> Model:
+    """The starting model: a copy of it, or with LoRA the policy's own weights with the adapters off."""
+    return without_adapters(models[MODEL]) if is_adapted(models[MODEL]) else models[REFERENCE]
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    """Reads "targets", "weights" and "advantages" for each token.
+
+    Log-probabilities are those of the distribution sampled. KL and entropy are exact sums over the vocabulary, at the
+    sampling temperature and before top-k and top-p, so no filter can bias them.
+    """
+
+    sampling: Sampling
+    kl_weight: float | None
+    """None leaves the reference model unread."""
+    entropy_weight: float = 0.0
+
+    def __call__(self, models: Models, batch: Batch) -> dict[str, Weighted]:
+        read = [models[MODEL]] if self.kl_weight is None else [models[MODEL], reference_of(models)]
+        policy, *reference = (model.head(model.body, model.body(batch.tokens)) for model in read)
+        weights = batch.per_token["weights"]
+        total, values = vocabulary_loss(self.score, policy, weights > 0, batch.per_token, reference)
+        reported = {name: Weighted.where(weights > 0, value) for name, value in values.items()}
+        return {"policy_loss": Weighted(total, jnp.sum(weights)), **reported}
+
+    def score(
+        self, logits: Array, token: dict[str, Array], reference: Array | None = None
+    ) -> tuple[Array, dict[str, Array]]:
+        sampled = self.sampling.logits(logits, keep=token["targets"])
+        log_probs = -cross_entropy(sampled, token["targets"], reduction="none").total
+        losses = policy_gradient(log_probs, token["advantages"], reduction="none").total
+        temperature = self.sampling.temperature
+        values = {"log_prob": log_probs, "entropy": entropy(logits / temperature, reduction="none").total}
+        if self.entropy_weight:
+            losses -= self.entropy_weight * values["entropy"]
+        if reference is not None:
+            values["kl"] = kl_divergence(logits / temperature, reference / temperature, reduction="none").total
+        if self.kl_weight:
+            losses += self.kl_weight * values["kl"]
+        return token["weights"] * losses, values
