@@ -1,0 +1,1 @@
+"""One file a task: columns to examples, loss, metrics and prediction."""

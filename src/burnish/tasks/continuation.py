@@ -1,0 +1,41 @@
+"""The example in which a completion continues a prompt, and its likelihood loss."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from burnish.data.packing import Batch, Example
+from burnish.data.tokenizer import Ids
+from burnish.losses import Weighted, cross_entropy
+from burnish.losses.vocabulary import vocabulary_loss
+from burnish.training.state import MODEL, Models
+
+
+def continuation(prompt: Ids, completion: Ids, weight: ArrayLike = 1.0, **per_target: ArrayLike) -> Example:
+    """An example whose targets are the completion. Its last token predicts nothing, so it is not fed."""
+    ids = np.concatenate([prompt, completion])
+    per_token = {"targets": ids[1:]}
+    for name, values in {"weights": weight, **per_target}.items():
+        per_token[name] = np.zeros(len(ids) - 1, np.float32)
+        per_token[name][len(prompt) - 1 :] = values
+    return Example(ids[:-1], per_token)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    smoothing: float = 0.0
+
+    def __call__(self, models: Models, batch: Batch) -> dict[str, Weighted]:
+        model, weights = models[MODEL], batch.per_token["weights"]
+        projection = model.head(model.body, model.body(batch.tokens))
+        total, _ = vocabulary_loss(self.score, projection, weights > 0, batch.per_token)
+        return {"likelihood_loss": Weighted(total, jnp.sum(weights))}
+
+    def score(self, logits: Array, token: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        targets, weights = token["targets"], token["weights"]
+        return cross_entropy(logits, targets, weights=weights, reduction="none", smoothing=self.smoothing).total, {}
+
+
+likelihood = Likelihood()

@@ -1,0 +1,1 @@
+"""Dual-encoder retrieval: training, ranking and search."""

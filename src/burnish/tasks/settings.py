@@ -1,0 +1,97 @@
+"""The part of a recipe that a task reads."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from burnish.data.settings import DataSettings
+from burnish.decoding.settings import DecodeSettings
+from burnish.models.settings import LoraSettings, ModelSettings
+from burnish.rl.ppo_settings import PpoSettings
+from burnish.rl.preference_settings import PreferenceSettings
+from burnish.rl.settings import PolicySettings, RewardSettings
+from burnish.settings import Decay, Settings, Texts
+from burnish.tasks.control.settings import AgentSettings, EnvSettings
+from burnish.tasks.retrieval.settings import RetrievalSettings, SearchSettings
+from burnish.training.settings import TrainSettings
+
+
+class TaskTrainSettings(TrainSettings):
+    """How long to train, and in what portions."""
+
+    env_steps: PositiveInt = 100_000
+    """The steps to take in the environment, over all its copies. They are rounded up to whole rollouts."""
+
+
+class EvalSettings(Settings):
+    """Evaluation, which scores every row once."""
+
+    batch_size: PositiveInt = 32
+    """Examples scored or generated at once. It changes speed and memory, never the result."""
+    at_start: bool = False
+    """Evaluate before the first update too, as step 0."""
+    samples: PositiveInt = 1
+    """Completions sampled for each prompt."""
+    metrics: Texts = []
+    """Scores of generated text against the completions, such as "bleu", "chrf", "rougeL" and "exact_match"."""
+    one_in: Annotated[int, Field(ge=2)] | None = None
+    """Rank each query's reply among so many, itself included. Default: among all replies of the file."""
+    episodes: PositiveInt = 20
+    """Whole episodes to play, with the likeliest action at each step."""
+    decode: DecodeSettings = DecodeSettings()
+    """Overrides [decode] for evaluation."""
+
+
+class LossSettings(Settings):
+    """Changes to the task's loss. Evaluation reports the loss without them."""
+
+    label_smoothing: Decay = 0.0
+    """The share of each target's probability that is spread evenly over all classes."""
+
+
+class WindowSettings(Settings):
+    """How a row longer than data.max_length is read."""
+
+    overlap: NonNegativeInt | None = None
+    """The tokens that each window shares with the next. Default: a third of data.max_length."""
+
+
+class AnswerSettings(Settings):
+    """Which spans of a context can be given as an answer."""
+
+    max_tokens: PositiveInt = 30
+    """The longest answer."""
+    allow_empty: bool | None = None
+    """Answer "" where no span beats having none. Default: if the model was trained on questions with no answer."""
+
+
+class MaskingSettings(Settings):
+    """What a masked language model must guess."""
+
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """The share of a text's tokens that are targets."""
+    sentences: Literal["next", "order"] | None = None
+    """Also guess whether a text's second half is its own ("next"), or whether its halves were swapped ("order")."""
+
+
+class TaskSettings(Settings):
+    seed: NonNegativeInt = 0
+    """Decides data order, dropout and sampling."""
+    model: ModelSettings
+    lora: LoraSettings | None = None
+    data: DataSettings = DataSettings()
+    env: EnvSettings = EnvSettings()
+    agent: AgentSettings = AgentSettings()
+    train: TaskTrainSettings = TaskTrainSettings()
+    loss: LossSettings = LossSettings()
+    window: WindowSettings = WindowSettings()
+    answer: AnswerSettings = AnswerSettings()
+    masking: MaskingSettings = MaskingSettings()
+    retrieval: RetrievalSettings = RetrievalSettings()
+    search: SearchSettings = SearchSettings()
+    eval: EvalSettings = EvalSettings()
+    decode: DecodeSettings = DecodeSettings()
+    policy: PolicySettings = PolicySettings()
+    ppo: PpoSettings = PpoSettings()
+    preference: PreferenceSettings = PreferenceSettings()
+    reward: list[RewardSettings] = []

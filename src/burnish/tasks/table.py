@@ -1,0 +1,28 @@
+"""The tasks, by their names in a recipe."""
+
+from burnish.tasks.control.kind import CONTROL
+from burnish.tasks.fill_mask import FILL_MASK
+from burnish.tasks.multiple_choice import MULTIPLE_CHOICE
+from burnish.tasks.preference_tuning import PREFERENCE_TUNING
+from burnish.tasks.question_answering import QUESTION_ANSWERING
+from burnish.tasks.retrieval.task import RETRIEVAL
+from burnish.tasks.reward_tuning import REWARD_TUNING
+from burnish.tasks.task import EnvironmentKind, TaskKind
+from burnish.tasks.text_classification import TEXT_CLASSIFICATION
+from burnish.tasks.text_generation import TEXT_GENERATION
+from burnish.tasks.text_regression import TEXT_REGRESSION
+from burnish.tasks.token_classification import TOKEN_CLASSIFICATION
+
+TASKS: dict[str, TaskKind | EnvironmentKind] = {
+    "text-generation": TEXT_GENERATION,
+    "reward-tuning": REWARD_TUNING,
+    "text-classification": TEXT_CLASSIFICATION,
+    "text-regression": TEXT_REGRESSION,
+    "token-classification": TOKEN_CLASSIFICATION,
+    "question-answering": QUESTION_ANSWERING,
+    "multiple-choice": MULTIPLE_CHOICE,
+    "fill-mask": FILL_MASK,
+    "preference-tuning": PREFERENCE_TUNING,
+    "retrieval": RETRIEVAL,
+    "control": CONTROL,
+}

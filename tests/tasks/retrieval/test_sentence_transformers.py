@@ -1,0 +1,157 @@
+"""Checkpoints that sentence-transformers saved give its vectors, and it gives ours from an export."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import burnish
+from burnish.data.packing import Example, Ladder, pack
+from burnish.errors import BurnishError
+from burnish.models.export import export, write_description
+from burnish.models.loading import FAMILIES, open_pretrained
+from burnish.models.model import outputs
+from tests import tiny
+from tests.models import peers
+from tests.models.outputs import their_inputs
+
+TEXTS = ["the cat", "", "a good day is a great day, and a bad day is a sad day.", " We play "]
+PAIRS = [{"query": query or "dog", "reply": reply or "park"} for query, reply in zip(TEXTS, TEXTS[::-1], strict=True)]
+SMALL = {"task": "retrieval", "train.micro_batch_tokens": 128}
+slow = pytest.mark.slow
+
+
+def embeddings(source, role="text", **keys):
+    found = burnish.predict(source, keys, input=[{role: text} for text in TEXTS])
+    return np.array([each["embedding"] for each in found])
+
+
+def library():
+    return pytest.importorskip("sentence_transformers")
+
+
+def saved(base, folder, mode, normalise):
+    from sentence_transformers.sentence_transformer import modules
+
+    parts = [modules.Transformer(str(base), max_seq_length=10), modules.Pooling(16, mode)]
+    model = library().SentenceTransformer(modules=parts + [modules.Normalize()] * normalise, prompts={"query": "mat "})
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("mode", "normalise"), [("cls", True), ("max", False), pytest.param("mean", False, marks=slow)]
+)
+def test_a_checkpoint_keeps_its_pooling_normalisation_prompt_and_limit(classifier_folder, tmp_path, mode, normalise):
+    theirs = saved(classifier_folder, tmp_path / "model", mode, normalise)
+    recipe = SMALL | {"model.name": tmp_path / "model"}
+    np.testing.assert_allclose(embeddings(recipe, "query"), theirs.encode_query(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(embeddings(recipe, "reply"), theirs.encode_document(TEXTS), atol=1e-5)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"retrieval": {"separate": True, "pooling": "first", "scorer": "dot"}},
+        pytest.param({"retrieval": {"pooling": "sum", "normalise": True}}, marks=slow),
+        pytest.param({"lora.rank": 2, "retrieval.separate": True}, marks=slow),
+    ],
+)
+def test_an_export_gives_the_same_vectors_there(classifier_folder, tmp_path, keys):
+    start = SMALL | {"model.name": classifier_folder, "data.max_length": 10} | keys
+    training = {"data.train": PAIRS, "train.steps": 2, "optimizer.learning_rate": 0.05, "out": tmp_path / "run"}
+    run = burnish.train(start | training).folder
+    theirs = library().SentenceTransformer(str(burnish.export(run, tmp_path / "exported", step=2)))
+    queries, replies = embeddings(run, "query"), embeddings(run, "reply")
+    np.testing.assert_allclose(queries, theirs.encode_query(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(replies, theirs.encode_document(TEXTS), atol=1e-5)
+    assert np.abs(queries - embeddings(start)).max() > 0.01
+    assert theirs.similarity_fn_name == keys.get("retrieval", {}).get("scorer", "cosine")
+
+
+@slow
+@pytest.mark.peer
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if "embedding" in family.architectures])
+def test_every_encoder_gives_the_mean_of_its_states_in_transformers_before_and_after_export(kind, tmp_path):
+    import transformers
+
+    theirs = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(kind, vocab_size=40, **peers.SIZES[kind])
+    )
+    pretrained = open_pretrained(str(peers.saved(theirs, tmp_path)), "embedding")
+    ours, example = peers.moved(pretrained.load()), Example(np.arange(2, 30))
+    export(pretrained, ours, tmp_path / "exported", "")
+    exported, report = transformers.AutoModel.from_pretrained(tmp_path / "exported", output_loading_info=True)
+    assert not any(report.values())
+    for model, other in ((pretrained.load(), theirs.eval()), (ours, exported)):
+        expected = other(**their_inputs(example)).last_hidden_state.mean(1)[0].detach().numpy()
+        np.testing.assert_allclose(outputs(model, *pack([example], Ladder.fit(32, 1, 32)))[0, 0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        ("Pooling", {"pooling_mode_weightedmean_tokens": True}, "pools by pooling_mode_weightedmean_tokens"),
+        ("Pooling", {"pooling_mode": ["cls", "mean"]}, "pools by cls and mean"),
+        ("Dense", {}, "has a Dense module"),
+    ],
+)
+def test_a_module_or_pooling_that_we_lack_is_refused(classifier_folder, tmp_path, kind, config, message):
+    folder = shutil.copytree(classifier_folder, tmp_path / "model")
+    (folder / "1").mkdir()
+    (folder / "1" / "config.json").write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps([{"path": "1", "type": f"sentence_transformers.models.{kind}"}]))
+    with pytest.raises(BurnishError, match=message):
+        embeddings(SMALL | {"model.name": folder})
+
+
+def written(base, folder, **fields):
+    pretrained = open_pretrained(str(base), "embedding")
+    pretrained = replace(pretrained, seed=0, embedder=replace(pretrained.embedder, **fields))
+    write_description(pretrained, folder)
+    return folder
+
+
+@pytest.mark.parametrize(("lost", "message"), [("1_Pooling", "1_Pooling/config.json"), ("reply", "reply/config.json")])
+def test_an_export_that_has_lost_a_subfolder_is_refused(classifier_folder, tmp_path, lost, message):
+    shutil.rmtree(written(classifier_folder, tmp_path, pooling="first", separate=True) / lost)
+    with pytest.raises(BurnishError, match=f"lacks {message}"):
+        open_pretrained(str(tmp_path), "embedding")
+
+
+@pytest.mark.parametrize(
+    ("file", "key"), [("config_sentence_transformers", "truncate_dim"), ("sentence_bert_config", "query_length")]
+)
+def test_a_setting_that_changes_the_vectors_there_is_refused(classifier_folder, tmp_path, file, key):
+    (written(classifier_folder, tmp_path) / f"{file}.json").write_text(json.dumps({key: 8}))
+    with pytest.raises(BurnishError, match=f"sets {key}"):
+        open_pretrained(str(tmp_path), "embedding")
+
+
+def test_a_prompt_for_both_sides_stays_the_default(classifier_folder, tmp_path):
+    folder = written(classifier_folder, tmp_path, query_prefix="mat ", reply_prefix="mat ")
+    config = json.loads((folder / "config_sentence_transformers.json").read_text())
+    assert config["prompts"][config["default_prompt_name"]] == "mat "
+
+
+def test_a_run_with_normalised_sums_can_be_used_although_its_export_says_mean(classifier_folder, tmp_path):
+    start = SMALL | {"model.name": classifier_folder, "retrieval": {"pooling": "sum", "normalise": True}}
+    run = burnish.train(start | {"data.train": PAIRS, "train.steps": 1, "out": tmp_path / "run"}).folder
+    np.testing.assert_allclose(embeddings(run), embeddings(start), atol=0.01)
+
+
+def test_a_decoder_is_refused(tmp_path):
+    with pytest.raises(BurnishError, match=r"cannot embed texts. These can: bert"):
+        embeddings(SMALL | {"model.name": tiny.write_gpt2(tmp_path / "model")})
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_hub_checkpoints_give_that_librarys_vectors(name):
+    name = f"sentence-transformers/{name}"
+    ours = embeddings(SMALL | {"model.name": name})
+    np.testing.assert_allclose(ours, library().SentenceTransformer(name).encode(TEXTS), atol=1e-4)
