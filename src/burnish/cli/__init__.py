@@ -1,0 +1,1 @@
+"""The `burnish` command: the only code that prints or exits."""

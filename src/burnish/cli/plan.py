@@ -1,0 +1,97 @@
+"""A plan, as text."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from burnish.recipe.control_runner import ControlPlan
+from burnish.recipe.memory import Memory
+from burnish.recipe.plan import DataPlan, Plan
+
+_BAR = 40
+_LONGEST_EXAMPLE = 500
+
+
+def plan_lines(plan: Plan | ControlPlan) -> Iterator[str]:
+    return _control(plan) if isinstance(plan, ControlPlan) else _tables(plan)
+
+
+def _control(plan: ControlPlan) -> Iterator[str]:
+    env = plan.recipe.env
+    yield f"{plan.recipe.task} in {env.name}"
+    yield f"  Observations: {plan.observations}"
+    yield f"  Actions: {plan.actions}"
+    yield f"  Time limit: {_count(plan.time_limit, 'step') if plan.time_limit else 'none that it declares'}"
+    yield "\nThe actor and the critic, each before its head"
+    yield from (f"  {line}" for line in plan.network.splitlines())
+    yield "\nTraining"
+    yield f"  {_count(plan.steps * env.rollout_size, 'environment step')} in {_count(plan.steps, 'round')}"
+    yield f"  A round is a rollout of {env.count:,} x {env.rollout_steps:,} (copies x steps)"
+    yield f"  and {_count(plan.updates_per_step, 'update')} of {_count(plan.batch_size, 'step')}"
+    yield f"  {plan.trainable:,} trainable parameters of {plan.parameters:,}"
+
+
+def _tables(plan: Plan) -> Iterator[str]:
+    yield f"{plan.task} with {plan.model}"
+    for source in plan.training:
+        yield from _data("Training data", source)
+        yield "\n  Tokens in an example"
+        yield from _histogram(source.lengths)
+        yield "\n  As the model sees them; what it is trained to give is in ⟦brackets⟧"
+        yield from (f"    {_shortened(example)}" for example in source.shown)
+    if plan.evaluation:
+        yield from _data("Evaluation data", plan.evaluation)
+    elif plan.held_out:
+        yield f"\nEvaluation data: {_count(plan.held_out, 'example')} held out of the training data"
+    yield "\nTraining"
+    updates = _count(plan.steps, "update") if plan.steps else "An unknown number of updates"
+    yield f"  {updates} of {_count(plan.batch_size, 'example')}"
+    yield f"  {plan.trainable:,} trainable parameters of {plan.parameters:,}"
+    yield f"  Compiled shapes (rows x tokens) in {_count(plan.updates_packed, 'update')}; {plan.padding:.0%} is padding"
+    for (rows, width), count in plan.shapes.items():
+        yield f"    {rows} x {width}: {_count(count, 'micro-batch', 'es')}"
+    yield from _memory(plan.memory)
+
+
+def _data(title: str, data: DataPlan) -> Iterator[str]:
+    yield f"\n{title}: {data.name}"
+    yield f"  Columns: {data.columns}"
+    changes = ", ".join(f"{count:,} {what}" for what, count in data.changes.items()) or "none shortened or dropped"
+    yield f"  {'A sample of the first ' if data.sampled else ''}{_count(data.rows, 'row')} read: {changes}"
+    if data.examples is not None:
+        yield f"  {'About ' if data.sampled else ''}{_count(data.examples, 'example')}"
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def _histogram(lengths: np.ndarray) -> Iterator[str]:
+    low = int(lengths.min())
+    width = -(-(int(lengths.max()) - low + 1) // 10)
+    counts = np.bincount((lengths - low) // width)
+    for at, count in enumerate(counts):
+        start = low + at * width
+        span = f"{start} to {start + width - 1}" if width > 1 else str(start)
+        yield f"    {span:>14}  {'█' * -(-_BAR * count // counts.max()):{_BAR}}  {count:,}"
+
+
+def _shortened(example: str) -> str:
+    # Escapes show line breaks, and keep a file's control characters from the terminal.
+    text = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in example)
+    half = _LONGEST_EXAMPLE // 2
+    return text if len(text) <= _LONGEST_EXAMPLE else f"{text[:half]} … {text[-half:]}"
+
+
+def _memory(memory: Memory) -> Iterator[str]:
+    verdict = "it fits" if memory.peak <= memory.at_hand else "IT DOES NOT FIT"
+    yield f"\nPeak memory: {_size(memory.peak)}, of {_size(memory.at_hand)} at hand on the {memory.device}; {verdict}"
+    yield from (f"  {name:24} {_size(size):>10}" for name, size in memory.parts.items() if size)
+    if memory.save:
+        yield f"  A save during training can add up to {_size(memory.save)} while it is written."
+    if memory.peak > memory.at_hand:
+        yield "  To need less, lower train.micro_batch_tokens or data.max_length, or set optimizer.freeze."
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.2f} MiB"

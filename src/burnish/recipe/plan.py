@@ -1,0 +1,122 @@
+"""What a run would do, found without training and without loading a weight."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from burnish.data.columns import Columns
+from burnish.data.dataset import Record, chunks, held_out_count
+from burnish.data.order import batch_indices, updates_per_epoch
+from burnish.data.packing import Shape
+from burnish.data.table import Tally
+from burnish.errors import BurnishError
+from burnish.nn.noise import fold
+from burnish.nn.tokens import tokens_in
+from burnish.nn.weights import weights_of
+from burnish.recipe.assembly import Setup, sources_of
+from burnish.recipe.job import steps_of
+from burnish.recipe.memory import Memory, estimate
+from burnish.tasks.task import Draw
+from burnish.training.state import Update
+
+SAMPLE_ROWS = 20_000
+_UPDATES_PACKED = 50
+_EXAMPLES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    name: str
+    columns: str
+    rows: int
+    """Rows read, which may be only the first."""
+    sampled: bool
+    examples: int | None
+    """In the whole source, estimated if it was sampled. None if its size is unknown."""
+    changes: dict[str, int]
+    """Of the rows read, how many were shortened, dropped and so on."""
+    lengths: np.ndarray
+    shown: list[str]
+    records: list[Record] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    model: str
+    training: list[DataPlan]
+    evaluation: DataPlan | None
+    held_out: int
+    """Examples that `data.eval_share` takes from the training data."""
+    steps: int | None
+    batch_size: int
+    shapes: dict[Shape, int]
+    """How often each micro-batch shape came up, in `updates_packed` updates."""
+    updates_packed: int
+    padding: float
+    parameters: int
+    trainable: int
+    memory: Memory
+
+
+def make_plan(setup: Setup) -> Plan:
+    recipe, task = setup.recipe, setup.task
+    data = recipe.data
+    training = [_survey(setup, setup.training_columns(each), each.limit) for each in sources_of(data).values()]
+    columns = setup.evaluation_columns()
+    evaluation = _survey(setup, columns, data.eval_limit) if columns else None
+    sizes = [each.examples or 0 for each in training]
+    held_out = held_out_count(sizes[0], data.eval_share, data.eval_limit) if data.eval_share and sizes[0] else 0
+    sizes[0] -= held_out
+    epoch = sum(updates_per_epoch(size, task.rows_per_update) for size in sizes)
+    steps = steps_of(recipe.train, epoch) or None
+    updates = [update for each in training for update in _sketches(setup, each, min(steps or 1, _UPDATES_PACKED))]
+    tokens = tokens_in([batch for update in updates for _, batch in update.batches])
+    shapes = Counter(Shape(*each.ids.shape) for each in tokens)
+    learner = setup.learner(steps or 1)
+    weights = weights_of(setup.pretrained.shapes)
+    longest = max((record for each in training for record in each.records), key=lambda record: record["length"])
+    return Plan(
+        recipe.task,
+        recipe.model.name,
+        training,
+        evaluation,
+        held_out,
+        steps,
+        recipe.train.batch_size,
+        dict(sorted(shapes.items(), key=lambda item: item[0].rows * item[0].width)),
+        len(updates),
+        1 - sum(np.count_nonzero(each.segments) for each in tokens) / sum(each.ids.size for each in tokens),
+        sum(weight.size for weight in weights.values()),
+        sum(weights[name].size for name in learner.trainable),
+        estimate(setup, learner, updates, longest, evaluates=data.evaluates),
+    )
+
+
+def _survey(setup: Setup, columns: Columns, limit: int | None) -> DataPlan:
+    table, tally = columns.table, Tally()
+    rows = list(islice(table.rows(tally), min(limit or SAMPLE_ROWS + 1, SAMPLE_ROWS + 1)))
+    sampled, rows = len(rows) > SAMPLE_ROWS, rows[:SAMPLE_ROWS]
+    records = [record for some in chunks(rows, 1024) for record in setup.encode(some, columns, tally)]
+    if not records:
+        raise BurnishError(f"{table.name} has no row with a target left. Check the columns and data.max_length.")
+    examples: int | None = len(records)
+    if sampled:
+        fraction = table.fraction_read()
+        total = min(len(rows) / fraction, limit or np.inf) if fraction else limit
+        examples = None if total is None else round(total * len(records) / len(rows))
+    lengths = np.array([record["length"] for record in records])
+    shown = [setup.task.show(record) for record in records[:_EXAMPLES_SHOWN]]
+    return DataPlan(table.name, columns.describe(), len(rows), sampled, examples, dict(+tally), lengths, shown, records)
+
+
+def _sketches(setup: Setup, source: DataPlan, count: int) -> list[Update]:
+    recipe = setup.recipe
+    ladder = setup.ladder(source.lengths, recipe.train.batch_size)
+    updates: list[Update] = []
+    for step in range(count):
+        indices = batch_indices(len(source.records), setup.task.rows_per_update, recipe.seed, step, recipe.data.shuffle)
+        updates += setup.task.sketch(Draw([source.records[at] for at in indices], ladder, fold(recipe.seed, step)))
+    return updates

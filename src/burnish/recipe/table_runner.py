@@ -1,0 +1,112 @@
+"""The verbs for a task that has a checkpoint and tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import optax
+
+from burnish.data.columns import for_prediction
+from burnish.data.dataset import chunks
+from burnish.data.readers import read_table
+from burnish.data.table import Tally, warn_of_changes
+from burnish.errors import BurnishError
+from burnish.models.model import Model
+from burnish.recipe.assembly import Setup, set_up, starting_model, with_pinned_rewards
+from burnish.recipe.inputs import Inputs
+from burnish.recipe.job import TaskJob
+from burnish.recipe.plan import Plan, make_plan
+from burnish.recipe.runner import Training
+from burnish.recipe.schema import Recipe
+from burnish.recipe.trained import Trained, check_step
+from burnish.training.state import MODEL, Metrics, Models, State
+
+
+@dataclass(frozen=True)
+class TableRunner:
+    recipe: Recipe
+    inputs: Inputs
+    trained: Trained | None = None
+
+    def training(self, optimizer: optax.GradientTransformation | None) -> Training:
+        setup = set_up(with_pinned_rewards(self.recipe), self.inputs)
+        setup.task.check_training()
+        job = TaskJob(setup)
+        self._check_warm_up(job.steps)
+        learner = setup.learner(job.steps, optimizer)
+        recipe = setup.recipe.model_copy(update={"optimizer": self.recipe.optimizer.pinned(job.steps)})
+        job.resolve_masks(learner)
+        step = setup.step(learner, job.steps, setup.pretrained.load, job.held_out is not None)
+
+        def begin() -> State:
+            return job.rehearse(step.initial_state(setup.starting_models()))
+
+        return Training(recipe, job, step, job.steps, setup.shapes, begin, setup.task.callbacks())
+
+    def plan(self) -> Plan:
+        self._setup.task.check_training()
+        plan = make_plan(self._setup)
+        self._check_warm_up(plan.steps)
+        return plan
+
+    def _check_warm_up(self, steps: int | None) -> None:
+        for at, reward in enumerate(self.recipe.reward):
+            if reward.discriminator and steps and steps <= reward.warm_up:
+                raise BurnishError(
+                    f"The run would end at step {steps}, and the first {reward.warm_up} train the discriminator alone, "
+                    f"so the model would learn nothing. Raise train.steps, or lower reward.{at}.warm_up."
+                )
+
+    def evaluate(self) -> Metrics:
+        setup = self._setup
+        if (dataset := setup.evaluation_data()) is None:
+            raise BurnishError("There is nothing to evaluate on. Pass data.eval=FILE, or train with data.eval_share.")
+        fixed = setup.task.fixed_models(lambda: starting_model(setup.recipe).load(), evaluating=True)
+        return setup.evaluate({**fixed, **self._models()}, dataset).metrics
+
+    def predict(self, input: Any) -> Iterator[dict[str, Any]]:
+        if self.recipe.data.too_long == "drop":  # Each row needs its output.
+            cutting = self.recipe.data.model_copy(update={"too_long": "cut"})
+            return replace(self, recipe=self.recipe.model_copy(update={"data": cutting})).predict(input)
+        setup = self._setup
+        table = read_table(input, setup.recipe.data)
+        columns = for_prediction(table, setup.task.input_forms, setup.task.forms, setup.recipe.data)
+        model, size = self._model(), setup.recipe.eval.batch_size
+
+        def stream() -> Iterator[dict[str, Any]]:
+            tally = Tally()
+            for index, rows in enumerate(chunks(table.rows(tally), size)):
+                yield from setup.task.predict(model, rows, columns, index * size, tally)
+            warn_of_changes(table, tally)
+
+        return stream()
+
+    def export(self, folder: Path, adapter: bool) -> None:
+        (self._setup.export_adapter if adapter else self._setup.export)(self._model(), folder)
+
+    @cached_property
+    def _setup(self) -> Setup:
+        if self.trained is None:
+            return set_up(self.recipe, self.inputs)
+        return set_up(self.recipe, self.inputs, self.trained.description, merged=self.trained.step is None)
+
+    def _model(self) -> Model:
+        if self.trained is None or self.trained.step is None:
+            return self._setup.pretrained.load()
+        return self.trained.folder.checkpoints.exported_model(self.trained.step, self._setup.pretrained.shapes)
+
+    def _models(self) -> Models:
+        """With the models that were trained beside it, which only checkpoints hold."""
+        setup = self._setup
+        if self.trained is None:
+            return setup.starting_models()
+        folder = self.trained.folder
+        models, step = {MODEL: self._model()}, self.trained.step or folder.manifest()["exported"]
+        adapted = replace(setup, pretrained=replace(setup.pretrained, lora=setup.recipe.lora))
+        for name, shapes in adapted.shapes.items():
+            if name != MODEL:
+                check_step(folder, step)
+                models[name] = folder.checkpoints.exported_model(step, shapes, name)
+        return models

@@ -1,0 +1,202 @@
+"""The commands, as Python functions.
+
+Each takes a recipe (a TOML file, a run folder, or a mapping with nested or dotted keys) and overrides of its keys
+(a mapping, or `key=value` strings).
+"""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optax
+
+from burnish.errors import BurnishError
+from burnish.hub import CONFIG
+from burnish.recipe.control_runner import ControlPlan, ControlRunner
+from burnish.recipe.inputs import Inputs
+from burnish.recipe.keys import Keys, flatten, path_in
+from burnish.recipe.plan import Plan
+from burnish.recipe.reading import Overrides, Source, read_recipe, run_folder_of
+from burnish.recipe.resuming import check_same_run, contents_of, derived_keys, record_of
+from burnish.recipe.runner import Runner
+from burnish.recipe.schema import Recipe, applicable, validate
+from burnish.recipe.starting import check_selection, open_run
+from burnish.recipe.table_runner import TableRunner
+from burnish.recipe.trained import Trained, find_trained
+from burnish.tasks.table import TASKS
+from burnish.tasks.task import TaskKind
+from burnish.training.allocator import Trimmer, reusing_memory
+from burnish.training.events import Callback
+from burnish.training.folder import RECIPE, REPORT, RunFolder
+from burnish.training.loop import Course, Loop
+from burnish.training.report import write_report
+from burnish.training.state import Metrics
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    metrics: Metrics
+    """The last line of metrics.jsonl."""
+
+
+@reusing_memory()
+def train(
+    recipe: Source = None,
+    overrides: Overrides = (),
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Trains, and writes the run folder. An earlier run there is touched only once all else has been checked.
+
+    `resume` starts a run that is not there, continues one that is, and leaves alone one that has finished.
+    `optimizer` replaces the recipe's optimizer and its rate.
+    """
+    given, inputs = _read(recipe, overrides)
+    assert given.out is not None
+    folder = RunFolder(Path(given.out))
+    with folder.claimed(resume, overwrite) as continuing:
+        _check_inputs_survive(given, folder)
+        contents = contents_of(_keys(given)) | inputs.digests(_keys(given), given.data, given.data.endless)
+        settings = given
+        if continuing:
+            stored = folder.manifest()["settings"]
+            if stored.get("task") == given.task:
+                settings = validate(derived_keys(folder) | _keys(given), Recipe)
+                stored = _keys(validate(stored, Recipe))  # Gives keys added since then their defaults.
+            if folder.manifest().get("own_optimizer", False) != (optimizer is not None):
+                had = "its recipe's optimizer" if optimizer else "an optimizer from Python. Pass `optimizer` again"
+                raise BurnishError(f"Cannot resume: the run in {folder.path} has {had}.")
+            check_same_run(folder, stored, _keys(settings), contents)
+            places = dict.fromkeys(["out", *contents])
+            if folder.has_model and stored | places == _keys(settings) | places:
+                logger.info("The run in %s has already finished.", folder.path)
+                return Result(folder.path, folder.log.last_metrics())
+            if given.data.endless and folder.checkpoints.steps():
+                inputs.check_restartable()
+        check_selection(settings.train, settings.checkpoint, settings.evaluates)
+        training = _runner(settings, inputs).training(optimizer)
+        settings, step = training.recipe, training.step
+        record = record_of(_keys(settings), _keys(given), training.steps, contents)
+        record |= {"folder": str(folder.path), "own_optimizer": optimizer is not None}
+        course = Course(training.steps, settings.train, settings.checkpoint, settings.eval.at_start)
+        state = open_run(folder, continuing, step, training.shapes, training.begin, settings.toml(), record)
+        loop = Loop(training.job, step, state, course, folder, [*training.callbacks, *callbacks, Trimmer()])
+        loop.run()
+    return Result(folder.path, loop.metrics or folder.log.last_metrics())
+
+
+def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan | ControlPlan:
+    """What `train` would do. It reads a sample of the data and no weights, and writes nothing."""
+    settings, inputs = _read(recipe, overrides)
+    check_selection(settings.train, settings.checkpoint, settings.evaluates)
+    return _runner(settings, inputs).plan()
+
+
+def _runner(recipe: Recipe, inputs: Inputs, trained: Trained | None = None) -> Runner:
+    if isinstance(TASKS[recipe.task], TaskKind):
+        return TableRunner(recipe, inputs, trained)
+    return ControlRunner(recipe, trained)
+
+
+def _read(recipe: Source, overrides: Overrides) -> tuple[Recipe, Inputs]:
+    inputs = Inputs()
+    return read_recipe(inputs.lift(recipe), inputs.lift(overrides)), inputs
+
+
+def _keys(recipe: Recipe) -> Keys:
+    return flatten(applicable(recipe))
+
+
+def _check_inputs_survive(recipe: Recipe, folder: RunFolder) -> None:
+    for key, value in _keys(recipe).items():
+        if key != "out" and (path := path_in(key, value)) and folder.owns(path):
+            raise BurnishError(f"The run would replace {path}, which it reads. Choose another folder with out=FOLDER.")
+
+
+def evaluate(recipe: Source = None, overrides: Overrides = ()) -> Metrics:
+    """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment."""
+    return _open(recipe, overrides).evaluate()
+
+
+def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> Iterator[dict[str, Any]]:
+    """Streams one prediction for each row of `input`, in order. That is a file, or rows as `data.train` takes them."""
+    return _open(recipe, overrides).predict(input)
+
+
+def export(run: PathLike, folder: PathLike, *, step: int | None = None, adapter: bool = False) -> Path:
+    """Writes a run's model, or that of any step it has kept, into a new or empty folder.
+
+    With `adapter`, it writes the LoRA adapter alone, as PEFT loads it.
+    """
+    target, source = Path(folder).absolute(), run_folder_of(run)
+    if source is None:
+        raise BurnishError(f"There is no run folder at {run}.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise BurnishError(f"{folder} is not empty. Export into a new folder.")
+    recipe = read_recipe(run)
+    if adapter and recipe.lora is None:
+        raise BurnishError(f"The run in {run} was trained without [lora], so it has no adapter.")
+    if adapter and step is None and source.has_model:
+        step = source.manifest()["exported"]  # The model folder has the adapter merged.
+    runner = _runner(recipe, Inputs(), find_trained(source, step))
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as staging:
+        runner.export(Path(staging), adapter)
+        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == CONFIG):
+            file.rename(target / file.name)
+    return target
+
+
+def report(*runs: PathLike, output: PathLike | None = None) -> Path:
+    """Writes one page on the runs. By default that is a single run's own report, or comparison.html for several."""
+    folders = [RunFolder(Path(run)) for run in runs]
+    for folder in folders:
+        if not folder.holds_run:
+            raise BurnishError(f"There is no run folder at {folder.path}.")
+        folder.manifest()
+    if not folders:
+        raise BurnishError("Name at least one run folder.")
+    target = Path(output or (folders[0].path / REPORT if len(folders) == 1 else "comparison.html"))
+    if target.name != REPORT and any(folder.owns(target) for folder in folders):
+        raise BurnishError(f"The report would replace {target}, which is part of a run. Choose another file.")
+    write_report([folder.path for folder in folders], target)
+    return target
+
+
+def _head(recipe: Recipe) -> str | None:
+    kind = TASKS[recipe.task]
+    return kind.head_for(recipe) if isinstance(kind, TaskKind) else None
+
+
+def _open(recipe: Source, overrides: Overrides) -> Runner:
+    (settings, inputs), folder = _read(recipe, overrides), run_folder_of(recipe)
+    if folder is None:
+        if not isinstance(recipe, Mapping | None) and (out := RunFolder(Path(settings.out or "."))).holds_run:
+            logger.warning("A recipe stands for its starting model. For the trained one, name %s instead.", out.path)
+        return _runner(settings, inputs)
+    stored = read_recipe(recipe)
+    if (settings.task != stored.task and _head(settings) != "generation") or _head(settings) != _head(stored):
+        raise BurnishError(
+            f"The model in {folder.path} was trained for {stored.task}, and cannot be read as another kind. "
+            f"To start from it, use model.name={folder.path}."
+        )
+    name, own = settings.model.name, stored.model.name
+    digest = folder.manifest()["contents"].get("model.name", "")
+    if name != own and contents_of({"model.name": name}).get("model.name") != digest:
+        raise BurnishError(
+            f"A run folder stands for its own trained model, which began as {own}. "
+            f"To use {name} with the run's settings, name {folder.path / RECIPE} in place of the folder."
+        )
+    return _runner(settings, inputs, find_trained(folder))

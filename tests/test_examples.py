@@ -1,0 +1,37 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+PLACES = Path(__file__).parents[1] / "examples" / "places.py"
+STATES = {"NV": (39, -117), "TX": (31, -99), "ME": (45, -69)}
+
+
+@pytest.fixture
+def places(tmp_path, monkeypatch, capsys):
+    """Runs the example in a scratch folder, and gives the error that it prints."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [str(PLACES), *map(str, arguments)])
+        runpy.run_path(str(PLACES), run_name="__main__")
+        return float(capsys.readouterr().out.split()[-1])
+
+    return run
+
+
+def test_places_learns_its_own_rows_and_then_a_folder_in_the_same_place(places, tmp_path):
+    assert places() < 1
+    # Each dev place is 3 degrees north of its twin: half of 3 squared shows that dev.csv is what is scored.
+    for name, north in (("train", 0), ("dev", 3)):
+        rows = [f"Salem {state},{latitude + north},{longitude}\n" for state, (latitude, longitude) in STATES.items()]
+        (tmp_path / f"{name}.csv").write_text("place,latitude,longitude\n" + "".join(rows))
+    assert places(tmp_path) == pytest.approx(4.5, abs=0.2)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("recipe", sorted(PLACES.parent.glob("*/recipe.toml")), ids=lambda path: path.parent.name)
+def test_each_recipe_trains_as_it_stands(recipe, command, tmp_path):
+    assert command("train", recipe, f"out={tmp_path / 'run'}").status == 0
+    assert any((tmp_path / "run" / "model").glob("*.safetensors"))
