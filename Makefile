@@ -24,8 +24,9 @@ test-without-peers: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test,peers
 	$(BIN)/pytest -m "slow or hub"
 
+# DATA is the folder of data sets that docs/benchmarks.md describes.
 benchmark: $(VENV)/.has-benchmarks
-	$(BIN)/python benchmarks/grpo.py
+	$(BIN)/python benchmarks/speed.py $(DATA)
 
 clean:
 	rm -rf $(VENV)

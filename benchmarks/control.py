@@ -2,11 +2,10 @@
 
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from harness import compare
+from harness import Side, Tick, serve, show, take_turns
 
 COPIES, ROLLOUT_STEPS, MINIBATCH, EPOCHS = 8, 256, 128, 10
 ROUNDS = 2
@@ -20,19 +19,15 @@ RUNS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 
 
-def ours(updates: int) -> list[float]:
+def ours(tick: Tick) -> None:
     import burnish
 
-    ends: list[float] = []
     sizes = {"env.count": COPIES, "env.rollout_steps": ROLLOUT_STEPS, "ppo.minibatch_size": MINIBATCH}
-    with tempfile.TemporaryDirectory() as folder:
-        # One round more, since the last is followed by an evaluation.
-        keys = sizes | {"out": folder, "ppo.epochs": EPOCHS, "train.env_steps": updates * STEPS + 1}
-        burnish.train(CARTPOLE, keys, callbacks=[lambda _: ends.append(time.perf_counter())])
-    return ends[ROUNDS - 1 : updates * ROUNDS : ROUNDS]
+    keys = sizes | {"out": sys.argv[3], "ppo.epochs": EPOCHS, "train.env_steps": 100 * STEPS}
+    burnish.train(CARTPOLE, keys, callbacks=[lambda event: event.step % ROUNDS or tick()])
 
 
-def stable_baselines(updates: int, threads: int | None = None) -> list[float]:
+def stable_baselines(tick: Tick, threads: int | None = None) -> None:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -43,11 +38,9 @@ def stable_baselines(updates: int, threads: int | None = None) -> list[float]:
     # Its default networks are ours: two tanh layers of 64 for the actor, and two for the critic.
     environments = VecNormalize(make_vec_env(CARTPOLE["env.name"], COPIES, seed=0))
     model = PPO("MlpPolicy", environments, 1e-3, ROLLOUT_STEPS, MINIBATCH, EPOCHS, seed=0, device="cpu")
-    ends = []
-    for _ in range(updates):
+    while True:
         model.learn(STEPS, reset_num_timesteps=False)
-        ends.append(time.perf_counter())
-    return ends
+        tick()
 
 
 def returns(names: list[str]) -> None:
@@ -61,9 +54,16 @@ def returns(names: list[str]) -> None:
             print(f"{name}, seed {seed}: {last['eval/return']:.1f} after {last['env_steps']:,} steps", flush=True)
 
 
+SIDES = {"Burnish": ours, "SB3": stable_baselines, "SB3 on one thread": lambda tick: stable_baselines(tick, 1)}
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["returns"]:
         returns(sys.argv[2:])
+    elif sys.argv[1:2] == ["--side"]:
+        serve(SIDES[sys.argv[2]])
     else:
-        sides = {"burnish": ours, "sb3": stable_baselines, "sb3 (1 thread)": lambda count: stable_baselines(count, 1)}
-        compare(f"PPO on CartPole-v1. An update here is {ROUNDS} rounds, or {STEPS:,} environment steps.", sides)
+        with tempfile.TemporaryDirectory() as scratch:
+            sides = {name: Side([sys.executable, __file__, "--side", name, scratch], 2, [STEPS] * 5) for name in SIDES}
+            take_turns(sides)
+        print(f"PPO on CartPole-v1. An update here is {ROUNDS} rounds, or {STEPS:,} environment steps.")
+        show({"Burnish": sides.pop("Burnish")}, sides)

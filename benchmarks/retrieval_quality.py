@@ -61,6 +61,7 @@ def tuned(data: Path, folder: str, keys: list[str]) -> None:
     burnish.train(recipe(data) | {"out": folder}, keys)
     show(keys, {"seconds": time.perf_counter() - started, "processor_seconds": time.process_time() - before})
     check(f"{folder}/model", data)
+    show("the run, with its templates", burnish.evaluate(folder))
 
 
 def methods(data: Path, folder: str, keys: list[str]) -> None:

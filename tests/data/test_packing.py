@@ -147,7 +147,7 @@ def test_a_plan_places_each_example_once_within_its_shapes_and_budget(lengths, s
     assert sorted(each.example for _, placed in planned for each in placed) == list(range(len(lengths)))
     for shape, placed in planned:
         assert shape in ladder.shapes and 0 < len(placed) <= slots
-        assert shape.rows * shape.width <= budget or max(lengths[each.example] for each in placed) > budget
+        assert shape.rows * (shape.width - 1) < budget or max(lengths[each.example] for each in placed) > budget
         taken = np.zeros(shape, int)
         for example, row, column, _ in placed:
             assert column + lengths[example] <= shape.width
@@ -164,11 +164,11 @@ def test_batches_of_any_lengths_take_a_few_shapes_and_fill_them():
             shapes.add(tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch)))
             padded += batch.tokens.ids.size
         real += lengths.sum()
-    assert len(shapes) <= 6
+    assert len(shapes) <= 8
     assert real / padded > 0.9
 
 
 def test_a_rare_long_example_gets_a_wide_shape_and_leaves_the_others_narrow():
     ladder = Ladder.for_lengths(np.array([20] * 999 + [400]), 32, budget=1024)
-    for lengths, shape in (([20] * 32, (6, 128)), ([400] + [20] * 30, (2, 512))):
+    for lengths, shape in (([20] * 32, (11, 64)), ([400] + [20] * 30, (2, 512))):
         assert [each for each, _ in plan([(length, 0) for length in lengths], ladder)] == [shape]

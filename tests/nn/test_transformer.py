@@ -66,6 +66,13 @@ def test_attention_in_blocks_and_rematerialisation_change_neither_loss_nor_gradi
     np.testing.assert_allclose(gradient, plain[1], atol=1e-5 * np.abs(plain[1]).max(), equal_nan=False)
 
 
+def test_causal_blocks_that_skip_later_keys_change_neither_loss_nor_gradient(pretrained, plain, monkeypatch):
+    monkeypatch.setattr(attention, "_CAUSAL_BLOCK", 4)
+    value, gradient, _ = differentiated(pretrained)
+    assert value == pytest.approx(plain[0], rel=1e-5)
+    np.testing.assert_allclose(gradient, plain[1], atol=1e-5 * np.abs(plain[1]).max(), equal_nan=False)
+
+
 def test_bfloat16_stays_near_float32_and_its_gradients_are_float32(pretrained, plain):
     value, gradient, by_name = differentiated(replace(pretrained, precision="bfloat16"))
     assert {each.dtype for each in weights_of(by_name).values()} == {np.dtype("float32")}

@@ -16,7 +16,8 @@ from burnish.nn.noise import fold
 from burnish.nn.tokens import Tokens
 
 # Narrower rows would save little attention, and waste more at their ends.
-_NARROWEST = 128
+_NARROWEST = 64
+_WIDEST_BY_CHOICE = 512
 
 Size = tuple[int, int]
 """The tokens of an example, and those of its source. Both take the same row of their own arrays."""
@@ -80,23 +81,33 @@ class Ladder:
     examples: int
     """The most examples that one micro-batch holds."""
     segments: int = 1
+    width: int = _NARROWEST
+    """The least width of a row, where a shape has several."""
 
     @staticmethod
-    def fit(longest: int, examples: int, budget: int, segments: int = 1, width: int | None = None) -> "Ladder":
-        """Six fractions of `budget` tokens in rows of at least `width`, then shapes for examples up to `longest`."""
-        width = width or max(min(2 * longest, 4 * _NARROWEST), longest, _NARROWEST)
-        shapes = [_in_rows(each, width) for each in sorted({-(-budget * part // 8) for part in (1, 2, 3, 4, 6, 8)})]
+    def fit(longest: int, examples: int, budget: int, width: int | None = None, parts: int = 8) -> "Ladder":
+        """Multiples of `budget` / `parts` tokens in rows of at least `width`, then shapes for up to `longest`."""
+        width = width or max(min(2 * longest, _WIDEST_BY_CHOICE), longest, _NARROWEST)
+        shapes = [_in_rows(each, width) for each in sorted({-(-budget * (at + 1) // parts) for at in range(parts)})]
         while (widest := shapes[-1].width) < longest:
             wider = min(-(-widest * 3 // 2), longest)
             shapes.append(_in_rows(budget, wider) if widest < budget else Shape(1, wider))
-        return Ladder(tuple(shapes), budget, min(examples, budget), segments)
+        return Ladder(tuple(shapes), budget, min(examples, budget), width=width)
 
     @staticmethod
     def for_lengths(lengths: np.ndarray, examples: int, budget: int) -> "Ladder":
-        """Attention costs more in a wider row, so rare long examples do not set the width."""
+        """Attention costs more in a wider row, so rare long examples do not set the width.
+
+        Where updates differ little in their tokens, they meet few shapes, and so the steps between those can be finer.
+        """
         median, long = np.quantile(lengths, [0.5, 1 - 0.1 / min(examples, 32)], method="higher")
-        width = max(min(4 * median, 4 * _NARROWEST), long, _NARROWEST)
-        return Ladder.fit(int(lengths.max()), examples, budget, width=int(width))
+        width = max(min(3 * median, _WIDEST_BY_CHOICE), long, _NARROWEST)
+        steady = lengths.std() * examples**0.5 < budget / 12
+        return Ladder.fit(int(lengths.max()), examples, budget, int(width), 16 if steady else 8)
+
+    def doubled(self) -> "Ladder":
+        """With the same steps between its shapes, up to twice the budget."""
+        return Ladder.fit(self.shapes[-1].width, self.examples, 2 * self.budget, self.width, 16)
 
 
 def power_of_two(count: int) -> int:
@@ -105,8 +116,8 @@ def power_of_two(count: int) -> int:
 
 
 def _in_rows(capacity: int, width: int) -> Shape:
-    rows = next((rows for rows in range(capacity // width, 1, -1) if capacity % rows == 0), 1)
-    return Shape(rows, capacity // rows)
+    rows = max(1, capacity // width)
+    return Shape(rows, -(-capacity // rows))
 
 
 class Placement(NamedTuple):

@@ -1,11 +1,14 @@
 """Multi-head attention within segments."""
 
 from functools import partial
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from burnish.mesh import named
@@ -13,6 +16,7 @@ from burnish.nn.noise import drop_by, fold
 from burnish.nn.positions import DistanceBias, Rotary
 from burnish.nn.primitives import Linear, Norm
 from burnish.nn.tokens import Tokens
+from burnish.nn.weights import changed
 
 Hidden = Float[Array, "row time embed"]
 Heads = Float[Array, "row time head feature"]
@@ -20,6 +24,8 @@ Heads = Float[Array, "row time head feature"]
 # Rows longer than this are attended in blocks of queries, whose scores are computed again for the gradient.
 LONGEST_WHOLE = 1024
 QUERY_BLOCK = 256
+# Up to that length, a causal row is cut into blocks of at least this many queries, which skip the keys after them.
+_CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS = 128, 4
 
 
 class KeyValues(NamedTuple):
@@ -107,7 +113,16 @@ class Attention(eqx.Module):
     ) -> Hidden:
         rows, time = segments.shape
         if time <= LONGEST_WHOLE:
-            return self.output(self._mix(queries, segments, noise, 0, sight, seen))
+            triangular = sight.causal and time == seen.keys.shape[2]
+            count = min(time // _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS) if triangular else 1
+            if count <= 1:
+                return self.output(self._mix(queries, segments, noise, 0, sight, seen))
+            parts = []
+            for first, end in pairwise(time * at // count for at in range(count + 1)):
+                own = jax.tree.map(itemgetter(np.s_[:, first:end]), (queries, segments, noise))
+                near = changed(sight, seen=jax.tree.map(itemgetter(np.s_[:, :end]), sight.seen))
+                parts.append(self._mix(*own, first, near, jax.tree.map(itemgetter(np.s_[:, :, :end]), seen)))
+            return self.output(jnp.concatenate(parts, 1))
         count = -(-time // QUERY_BLOCK)
 
         def in_blocks(array: Array) -> Array:
@@ -128,12 +143,14 @@ class Attention(eqx.Module):
         scores = scores.reshape(rows, self.heads, time, places)
         if sight.bias is not None:
             scores += sight.bias(sight.ahead(first, time), sight.causal)[None]
-        # A finite floor, so that padding which sees nothing gets no NaN.
-        visible = sight.visible(segments, first, self.window)
-        shares = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min))
+        # A finite floor, so that padding which sees nothing gets no NaN. Added, it costs the gradient nothing.
+        scores += jnp.where(sight.visible(segments, first, self.window), 0.0, -1e30)[:, None]
+        # The softmax divides last, where there are fewer numbers to divide and to keep.
+        shares = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+        totals = shares.sum(-1, keepdims=True)
         if noise is not None and self.dropout:
             noise = fold(noise[:, None, :], self.output.weight.name, jnp.arange(self.heads)[None, :, None])
             shares = drop_by(shares, self.dropout, noise[..., None], sight.seen.positions[:, None, None, :])
         shares = shares.astype(seen.values.dtype).reshape(rows, groups, -1, places)
-        mixed = jnp.einsum("rgtp,rgpf->rgtf", shares, seen.values)
-        return mixed.reshape(rows, self.heads, time, -1).swapaxes(1, 2).reshape(rows, time, -1)
+        mixed = jnp.einsum("rgtp,rgpf->rgtf", shares, seen.values).reshape(rows, self.heads, time, -1)
+        return (mixed / totals).astype(mixed.dtype).swapaxes(1, 2).reshape(rows, time, -1)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import equinox as eqx
 import jax
@@ -15,7 +14,7 @@ from burnish.nn.weights import Weight
 
 # By the names that Hub configs give them.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda values: 0.5 * values * (1 + jax.lax.erf(values * 0.5**0.5)),  # jax.nn.gelu's erfc is slower.
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,

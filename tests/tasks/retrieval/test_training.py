@@ -54,7 +54,7 @@ def pairing_of(model, rows, **keys):
 )
 def test_cached_and_direct_gradients_are_equal_with_dropout_on(classifier_folder, options):
     rows, found = [row | {"negative": ["a sad day"][: at % 2]} for at, row in enumerate(PAIRS)], []
-    for budget in (128, 16):
+    for budget in (128, 8):
         keys = {"retrieval": options, "model.dropout": 0.2, "train.micro_batch_tokens": budget}
         step, state, update = first_update(job_for(classifier_folder, rows, **keys))
         assert isinstance(update.batches[0][0], Direct) == (budget == 128)

@@ -1,6 +1,6 @@
 """The contrastive loss, which is no sum over micro-batches, brought into the one step (Gao et al. 2021).
 
-Where queries and replies each fit one micro-batch, the step differentiates the loss itself. Otherwise `prepare` embeds
+Where the texts fit one pass of each encoder, the step differentiates the loss itself. Otherwise `prepare` embeds
 every text, and takes the loss's gradient with respect to the vectors and the scorer. The step then embeds each
 micro-batch again, under the same dropout, and pulls that gradient back through the encoder.
 """
@@ -27,6 +27,9 @@ from burnish.training.state import MODEL, Loss, Models
 TERM = "retrieval_loss"
 _QUERIES_AT_ONCE = 32
 
+Part = tuple[Side, Batch]
+"""An encoder and a micro-batch for it. The examples are numbered through the rows of queries, and then of replies."""
+
 
 class Pairing(NamedTuple):
     """Which replies count for each query. The reply of query i is reply i. Padding has no cell."""
@@ -46,7 +49,8 @@ class Contrast:
 
     settings: RetrievalSettings
 
-    def __call__(self, similarity: Similarity, queries: Vectors, replies: Vectors, pairing: Pairing) -> Weighted:
+    def __call__(self, similarity: Similarity, both: Vectors, pairing: Pairing) -> Weighted:
+        queries, replies = jnp.split(both, [len(pairing.query)])
         settings, places = self.settings, jnp.arange(len(replies))[None, :]
         scale = settings.scale or similarity.usual_scale
         similarity = similarity.dropped(settings.scorer_dropout, pairing.key)
@@ -80,16 +84,14 @@ def padded_count(queries: int) -> int:
 @dataclass(frozen=True)
 class Direct:
     contrast: Contrast
+    encoders: tuple[Side, ...]
 
-    def __call__(self, models: Models, batch: tuple[Batch, Batch, Pairing]) -> dict[str, Weighted]:
-        model, (queries, replies, pairing) = models[MODEL], batch
-
-        def vectors(texts: Batch, side: Side, count: int) -> Vectors:
-            embedded = model.head(model.body, texts, side)
-            return jnp.zeros((count, embedded.shape[1])).at[texts.example].add(embedded)  # Empty slots add zeros.
-
-        both = vectors(queries, "query", len(pairing.query)), vectors(replies, "reply", pairing.allowed.shape[1])
-        return {TERM: self.contrast(model.head.similarity, *both, pairing)}
+    def __call__(self, models: Models, batch: tuple[Sequence[Batch], Pairing]) -> dict[str, Weighted]:
+        model, (batches, pairing) = models[MODEL], batch
+        vectors = jnp.zeros((sum(pairing.allowed.shape), model.body.width))
+        for side, texts in zip(self.encoders, batches, strict=True):
+            vectors = vectors.at[texts.example].add(model.head(model.body, texts, side))  # Empty slots add zeros.
+        return {TERM: self.contrast(model.head.similarity, vectors, pairing)}
 
 
 @dataclass(frozen=True)
@@ -120,22 +122,17 @@ def _embed(model: Model[EmbeddingHead], batch: Batch, side: Side) -> Vectors:
     return model.head(model.body, batch, side)
 
 
-def encoder_of(model: Model[EmbeddingHead], side: Side) -> Side:
-    """With a shared encoder, both sides use the programs compiled for one."""
-    return side if model.head.embedder.separate else "query"
-
-
-def embed(model: Model[EmbeddingHead], batches: Sequence[Batch], side: Side, count: int) -> np.ndarray:
+def embed(model: Model[EmbeddingHead], parts: Sequence[Part], count: int) -> np.ndarray:
     vectors = np.zeros((count, model.body.width), np.float32)
-    for batch in batches:
+    for side, batch in parts:
         held = np.asarray(batch.example)
-        vectors[held[held >= 0]] = np.asarray(_embed(model, batch, encoder_of(model, side)))[held >= 0]
+        vectors[held[held >= 0]] = np.asarray(_embed(model, batch, side))[held >= 0]
     return vectors
 
 
 @eqx.filter_jit
-def _gradients(contrast: Contrast, inputs: tuple[Similarity, Vectors, Vectors], pairing: Pairing) -> Any:
-    def total(inputs: tuple[Similarity, Vectors, Vectors]) -> tuple[Array, Weighted]:
+def _gradients(contrast: Contrast, inputs: tuple[Similarity, Any], pairing: Pairing) -> Any:
+    def total(inputs: tuple[Similarity, Vectors]) -> tuple[Array, Weighted]:
         loss = contrast(*inputs, pairing)
         return loss.total, loss
 
@@ -143,15 +140,12 @@ def _gradients(contrast: Contrast, inputs: tuple[Similarity, Vectors, Vectors], 
 
 
 def cached(
-    contrast: Contrast, model: Model[EmbeddingHead], queries: list[Batch], replies: list[Batch], pairing: Pairing
+    contrast: Contrast, model: Model[EmbeddingHead], parts: Sequence[Part], pairing: Pairing
 ) -> list[tuple[Loss, Any]]:
-    rows, columns = pairing.allowed.shape
-    vectors: tuple[Any, Any] = embed(model, queries, "query", rows), embed(model, replies, "reply", columns)
-    (of_scorer, of_queries, of_replies), loss = _gradients(contrast, (model.head.similarity, *vectors), pairing)
-    batches = replays(model, queries, "query", of_queries) + replays(model, replies, "reply", of_replies)
-    return [*batches, (_replay_scorer, (loss, of_scorer))]
+    vectors = embed(model, parts, sum(pairing.allowed.shape))
+    (of_scorer, of_vectors), loss = _gradients(contrast, (model.head.similarity, vectors), pairing)
+    return [*replays(parts, np.asarray(of_vectors)), (_replay_scorer, (loss, of_scorer))]
 
 
-def replays(model: Model[EmbeddingHead], batches: list[Batch], side: Side, gradient: Any) -> list[tuple[Loss, Any]]:
-    loss, gradient = Replay(encoder_of(model, side)), np.asarray(gradient)
-    return [(loss, changed(batch, values={"gradient": gradient[batch.example]})) for batch in batches]
+def replays(parts: Sequence[Part], gradient: np.ndarray) -> list[tuple[Loss, Any]]:
+    return [(Replay(side), changed(batch, values={"gradient": gradient[batch.example]})) for side, batch in parts]

@@ -18,6 +18,7 @@ from burnish.models.embedding import Side
 from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.nn.noise import fold, uniform
+from burnish.nn.weights import changed
 from burnish.tasks.retrieval import gradient
 from burnish.tasks.retrieval.gradient import TERM, Contrast, Direct
 from burnish.tasks.retrieval.pairs import Marks, negatives_of, pair_marks, pair_up
@@ -93,14 +94,27 @@ class Retrieval(Task):
         if isinstance(data := draw.data, Dataset) and id(data) not in self._known:
             self._known[id(data)] = np.unique(pair_marks(data.column("query_mark"), data.column("reply_mark")))
         texts, pairing = pair_up(draw.records, self.rows_per_update, self._known.get(id(data)), draw.key)
-        queries = self._pack([record["query"] for record in draw.records], draw.ladder, "query", draw.key)
-        replies = self._pack(texts, draw.ladder, "reply", draw.key)
-        if len(queries) == len(replies) == 1:
-            return Update([(Direct(self.contrast), (*queries, *replies, pairing))], {TERM: 1.0})
+        queries, rows = [record["query"] for record in draw.records], len(pairing.query)
+        sides: list[tuple[Side, Sequence[Ids], int]] = [("query", queries, 0), ("reply", texts, rows)]
+        ladder = draw.ladder
+        if not self.embedder.separate:  # One pass then reads both sides, with less padding.
+            sides = [("query", [*queries, *texts], 0)]
+            ladder = ladder.doubled() if sum(map(len, sides[0][1])) <= 2 * ladder.budget else ladder
+        parts = []
+        for side, own, first in sides:
+            # The rows of a short batch's missing queries stay empty.
+            places = first + np.arange(len(own))
+            places[len(queries) :] += 0 if first else rows - len(queries)
+            for batch in self._pack(own, ladder, side, draw.key):
+                held = np.asarray(batch.example)
+                parts.append((side, changed(batch, example=np.where(held < 0, -1, places[held]).astype(np.int32))))
+        if len(parts) == len(sides):
+            encoders, batches = zip(*parts, strict=True)
+            return Update([(Direct(self.contrast, encoders), (batches, pairing))], {TERM: 1.0})
         if model is None:
-            unknown = np.zeros((len(texts), self.shapes.body.width), np.float32)
-            return Update(gradient.replays(self.shapes, queries + replies, "query", unknown), {TERM: 1.0})
-        return Update(gradient.cached(self.contrast, model, queries, replies, pairing), {TERM: 1.0})
+            unknown = np.zeros((sum(pairing.allowed.shape), self.shapes.body.width), np.float32)
+            return Update(gradient.replays(parts, unknown), {TERM: 1.0})
+        return Update(gradient.cached(self.contrast, model, parts, pairing), {TERM: 1.0})
 
     def _pack(self, texts: Sequence[Ids], ladder: Ladder, side: Side, key: Any = None) -> list[Batch]:
         rate = 0.0 if key is None else self.settings.retrieval.embedding_dropout
@@ -120,7 +134,8 @@ class Retrieval(Task):
                 raise BurnishError(f"This model was trained with retrieval.{name} = {had}, and that cannot change.")
         assert self.settings.train.micro_batch_tokens is not None
         ladder = Ladder.fit(self.limit, 1, self.settings.train.micro_batch_tokens, width=128)
-        return gradient.embed(model, self._pack(texts, ladder, side), side, len(texts))
+        encoder = side if self.embedder.separate else "query"
+        return gradient.embed(model, [(encoder, batch) for batch in self._pack(texts, ladder, side)], len(texts))
 
     def evaluate(self, models: Models, dataset: Dataset, ladder: Ladder) -> Evaluation:
         model, settings = models[MODEL], self.settings

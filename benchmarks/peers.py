@@ -1,0 +1,164 @@
+"""The PyTorch sides of `speed.py`, at their best: fused AdamW, no gradient checkpointing and no dropout."""
+
+import tempfile
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+from harness import Tick
+from workloads import CLASSIFIER, GROUP, KL_WEIGHT, NEW_TOKENS, RANK, RATE, SAMPLED, Row, Workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_NO_DROPOUT = {
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "distilbert": {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0},
+    "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+# The checkpoint's own format, with the marks by which TRL finds the assistant's turns.
+_MARKED_TEMPLATE = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\n' }}{% if turn.role == 'assistant' %}"
+    "{% generation %}{{ turn.content + '<|im_end|>' }}{% endgeneration %}"
+    "{% else %}{{ turn.content + '<|im_end|>' }}{% endif %}{{ '\n' }}{% endfor %}"
+)
+
+
+def _arguments(batch: int) -> dict[str, Any]:
+    return {
+        "output_dir": tempfile.gettempdir(),
+        "per_device_train_batch_size": batch,
+        "learning_rate": RATE,
+        "optim": "adamw_torch_fused",
+        "use_cpu": DEVICE == "cpu",
+        "bf16": DEVICE != "cpu",
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+def _clock(tick: Tick) -> list[transformers.TrainerCallback]:
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if DEVICE != "cpu":
+                torch.cuda.synchronize()
+            tick()
+
+    return [Clock()]
+
+
+def _without_dropout(name: str) -> dict[str, float]:
+    return _NO_DROPOUT.get(transformers.AutoConfig.from_pretrained(name).model_type, {})
+
+
+def _language_model(name: str, **options: Any) -> tuple[Any, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", **_without_dropout(name)), tokenizer
+
+
+def sft_trainer(workload: Workload, rows: list[Row], tick: Tick) -> None:
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    (model, tokenizer), chat = _language_model(workload.model), "messages" in rows[0]
+    tokenizer.chat_template = _MARKED_TEMPLATE if chat else None
+    lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    SFTTrainer(
+        model,
+        SFTConfig(**_arguments(workload.batch), assistant_only_loss=chat),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=lora if "lora.rank" in workload.recipe else None,
+        callbacks=_clock(tick),
+    ).train()
+
+
+def trainer(workload: Workload, rows: list[Row], tick: Tick) -> None:
+    if "label" in rows[0]:
+        names, tokenizer = (
+            sorted({row["label"] for row in rows}),
+            transformers.AutoTokenizer.from_pretrained(workload.model),
+        )
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            workload.model, num_labels=77, **_without_dropout(workload.model)
+        )
+        examples = [{"input_ids": tokenizer.encode(row["text"]), "labels": names.index(row["label"])} for row in rows]
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+    else:
+        (model, tokenizer), examples = _language_model(workload.model), []
+        for row in rows:
+            prompt, answer = (
+                tokenizer.encode(row["prompt"]),
+                [*tokenizer.encode(row["completion"]), tokenizer.eos_token_id],
+            )
+            examples.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    arguments = transformers.TrainingArguments(**_arguments(workload.batch))
+    transformers.Trainer(model, arguments, collator, Dataset.from_list(examples), callbacks=_clock(tick)).train()
+
+
+def grpo_trainer(workload: Workload, rows: list[Row], tick: Tick) -> None:
+    from trl import GRPOConfig, GRPOTrainer
+
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(CLASSIFIER).to(DEVICE).eval()
+    reader = transformers.AutoTokenizer.from_pretrained(CLASSIFIER)
+
+    def positive(completions: list[str], **_: Any) -> list[float]:
+        with torch.inference_mode():
+            logits = classifier(**reader(completions, padding=True, return_tensors="pt").to(DEVICE)).logits
+        return logits.softmax(-1)[:, 1].tolist()
+
+    config = GRPOConfig(
+        **_arguments(workload.batch * GROUP),
+        num_generations=GROUP,
+        max_completion_length=NEW_TOKENS,
+        beta=KL_WEIGHT,
+        disable_dropout=True,
+    )
+    model, tokenizer = _language_model(workload.model, padding_side="left")
+    GRPOTrainer(
+        model, positive, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=_clock(tick)
+    ).train()
+
+
+def generate(workload: Workload, rows: list[Row], tick: Tick) -> None:
+    model, tokenizer = _language_model(workload.model, padding_side="left")
+    model = model.to(DEVICE, torch.float32 if DEVICE == "cpu" else torch.bfloat16)
+    for start in range(0, len(rows), workload.batch):
+        prompts = tokenizer(
+            [row["prompt"] for row in rows[start : start + workload.batch]], padding=True, return_tensors="pt"
+        )
+        model.generate(
+            **prompts.to(DEVICE), do_sample=True, top_k=0, min_new_tokens=SAMPLED, max_new_tokens=SAMPLED
+        ).cpu()
+        tick()
+
+
+def sentence_trainer(workload: Workload, rows: list[Row], tick: Tick) -> None:
+    from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer
+    from sentence_transformers import SentenceTransformerTrainingArguments as Arguments
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+    from torch.utils.data import BatchSampler
+
+    def in_order(dataset: Dataset, **_: Any) -> BatchSampler:
+        return BatchSampler(range(len(dataset)), workload.batch, drop_last=False)
+
+    model = SentenceTransformer(workload.model, config_kwargs=_without_dropout(workload.model))
+    arguments, loss = (
+        Arguments(**_arguments(workload.batch), batch_sampler=in_order),
+        MultipleNegativesRankingLoss(model),
+    )
+    SentenceTransformerTrainer(model, arguments, Dataset.from_list(rows), loss=loss, callbacks=_clock(tick)).train()
+
+
+PEERS = {
+    "SFTTrainer": sft_trainer,
+    "Trainer": trainer,
+    "sorted": trainer,
+    "GRPOTrainer": grpo_trainer,
+    "generate": generate,
+    "sentence-transformers": sentence_trainer,
+}

@@ -1,0 +1,138 @@
+"""Times Burnish beside the PyTorch tools, on the same rows. On a GPU, both compute in bfloat16."""
+
+import argparse
+import json
+import os
+import platform
+import random
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from harness import Side, Tick, serve, show, take_turns
+from workloads import GPT2_BYTES, RATE, SAMPLED, WORKLOADS, Row, Workload
+
+_SORTED_AMONG = 50
+"""Batches, as Trainer's own grouping by length has it."""
+_SIDE, _STREAMED = 2048, 2**28
+
+
+def train(workload: Workload, rows: Path, tick: Tick) -> None:
+    import burnish
+
+    keys = {"model": {"name": workload.model, "dropout": 0.0}, "optimizer.learning_rate": RATE}
+    # The rows come in a random order, and in the same one as the peers get them.
+    keys |= {"data": {"train": rows, "shuffle": False}, "train.batch_size": workload.batch, "train.steps": 1000}
+    burnish.train(keys | workload.recipe | {"out": rows.with_name(f"run-{os.getpid()}")}, callbacks=[lambda _: tick()])
+
+
+def sample(workload: Workload, rows: Path, tick: Tick) -> None:
+    import numpy as np
+
+    from burnish.decoding.generate import Decoder
+    from burnish.decoding.sampling import Sampling
+    from burnish.recipe.assembly import starting_model
+    from burnish.recipe.reading import read_recipe
+
+    pretrained = starting_model(read_recipe({"task": "text-generation", "model.name": workload.model}))
+    model, prompts = pretrained.load(), pretrained.tokenizer.encode([row["prompt"] for row in _load(rows)])
+    for start in range(0, len(prompts), workload.batch):
+        keys = np.arange(start, start + workload.batch, dtype=np.uint32)[:, None]
+        Decoder(SAMPLED, (), Sampling())(model, prompts[start : start + workload.batch], keys)
+        tick()
+
+
+def probe(kind: str, tick: Tick) -> None:
+    """The machine's own rate, by PyTorch: of a large matrix product, or of reading a gibibyte."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    narrow = torch.bfloat16 if device == "cuda" and kind == "products" else torch.float32
+    left = torch.rand(_SIDE if kind == "products" else _STREAMED // _SIDE, _SIDE, device=device, dtype=narrow)
+    right = left if kind == "products" else left[0]
+    result = left @ right
+    while True:
+        for _ in range(4):
+            torch.matmul(left, right, out=result) if kind == "products" else left.sum()
+        result.view(-1)[0].item()
+        tick()
+
+
+def _load(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def run_side(name: str, side: str, rows: str) -> None:
+    workload = WORKLOADS[name]
+    if side in ("products", "memory"):
+        serve(partial(probe, side))
+    elif side == "Burnish":
+        serve(partial(train if workload.recipe else sample, workload, Path(rows)))
+    else:
+        from peers import PEERS
+
+        serve(partial(PEERS[side], workload, _load(Path(rows))))
+
+
+def compare(name: str, data: Path, pythons: list[str], with_peers: bool, folder: Path) -> None:
+    from tokenizers import Tokenizer
+
+    workload, shuffler = WORKLOADS[name], random.Random(0)
+    size, count, tokenizer = workload.batch, workload.updates, Tokenizer.from_pretrained(workload.model)
+    tokenizer.no_padding()
+    every = list(workload.rows(data, lambda text: len(tokenizer.encode(text))))
+    shuffler.shuffle(every)
+    # The timed rows are whole batches of a sorted pool, from all along it.
+    pool = sorted(every[: size * _SORTED_AMONG], key=lambda row: row["length"])
+    starts = [int((at + 0.5) * _SORTED_AMONG / count) * size for at in range(count)]
+    ordered = [row for start in starts for row in pool[start : start + size]]
+    mixed = shuffler.sample(ordered, len(ordered))
+
+    def side(python: str, kind: str, before: list[Row], timed: list[Row]) -> Side:
+        rows = folder / f"{name}-{kind}.jsonl"
+        bare = ({key: row[key] for key in row if key not in ("length", "work")} for row in before + timed + every)
+        rows.write_text("".join(json.dumps(row) + "\n" for row in bare), encoding="utf-8")
+        work = [sum(row["work"] for row in timed[at : at + size]) for at in range(0, len(timed), size)]
+        return Side([python, __file__, "--side", name, kind, str(rows)], len(before) // size, work)
+
+    # Burnish meets each shape before it is timed. Its first update, and so a compilation, is reported apart.
+    ours = {f"Burnish {at + 1}": side(python, "Burnish", mixed, mixed) for at, python in enumerate(pythons)}
+    peers = {
+        peer: side(sys.executable, peer, mixed[:size], ordered if peer == "sorted" else mixed)
+        for peer in workload.peers
+        if with_peers
+    }
+    bound = "memory" if size == 1 else "products"
+    work = 16 * _STREAMED if size == 1 else 8 * _SIDE**3
+    machine = Side([sys.executable, __file__, "--side", name, bound, ""], 2, [work] * count)
+    take_turns({**ours, **peers, bound: machine})
+    print(f"\n{name}: {workload.summary}, {size} rows, {count} updates")
+    show(ours, peers)
+    for label, each in ours.items():
+        if size == 1:
+            share = GPT2_BYTES * SAMPLED * count / sum(each.seconds) / machine.rate
+            print(f"  {label} reads its weights at {share:.0%} of the machine's {machine.rate / 1e9:.1f} GB/s")
+        else:
+            share = each.rate / machine.rate
+            print(f"  {label} does useful arithmetic at {share:.0%} of {machine.rate / 1e9:.0f} GFLOP/s")
+    sys.stdout.flush()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--python", action="append", default=[], help="also run Burnish in this other environment")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}")
+    print(f"{os.cpu_count()} cores, {platform.machine()}. Burnish 1 is on Python {platform.python_version()}.")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.workloads or WORKLOADS:
+            compare(name, options.data, [sys.executable, *options.python], not options.alone, Path(folder))
+
+
+if __name__ == "__main__":
+    run_side(*sys.argv[2:]) if sys.argv[1:2] == ["--side"] else main()

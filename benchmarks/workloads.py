@@ -1,0 +1,117 @@
+"""What `speed.py` times: each workload's rows, their useful arithmetic, and Burnish's recipe.
+
+Useful arithmetic is two operations for each weight of a block's matrices and each real token, and for each weight of
+the vocabulary's and each target. The gradient adds twice that, or once where the weights are frozen. Attention does
+not count.
+"""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+RATE, GROUP, NEW_TOKENS, KL_WEIGHT, RANK, SAMPLED = 1e-5, 8, 24, 0.1, 16, 32
+PROMPTS = [
+    "The meeting on Tuesday morning was",
+    "My neighbour told me that the",
+    "After lunch we went to the",
+    "The new library in town has",
+]
+# The weights in the blocks' matrices, and in the vocabulary's.
+_BLOCKS = {GPT2: 72 * 768**2, BERT: 72 * 768**2, MINILM: 72 * 384**2, SMOL: 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)}
+_VOCABULARY = {GPT2: 50257 * 768, SMOL: 49152 * 576}
+GPT2_BYTES = 4 * (_BLOCKS[GPT2] + _VOCABULARY[GPT2])
+
+Row = dict[str, Any]
+Count = Callable[[str], int]
+
+
+@dataclass(frozen=True)
+class Workload:
+    summary: str
+    model: str
+    rows: Callable[[Path, Count], Iterator[Row]]
+    """From the folder of data sets and a counter of tokens. Each row has its "work" and its "length"."""
+    batch: int
+    updates: int
+    peers: tuple[str, ...]
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """Empty for sampling, which trains nothing."""
+
+
+def _read(path: Path) -> list[Row]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
+
+
+def _gsm8k(data: Path, count: Count) -> Iterator[Row]:
+    for row in _read(data / "gsm8k" / "train.jsonl"):
+        prompt, answer = row["question"] + "\n", row["answer"]
+        length = count(prompt) + count(answer)
+        work = 6 * (_BLOCKS[GPT2] * length + _VOCABULARY[GPT2] * (count(answer) + 1))
+        yield {"prompt": prompt, "completion": answer, "length": length, "work": work}
+
+
+def _banking77(data: Path, count: Count) -> Iterator[Row]:
+    for row in _read(data / "banking77" / "train.csv"):
+        length = count(row["text"])
+        yield {"text": row["text"], "label": row["category"], "length": length, "work": 6 * _BLOCKS[BERT] * length}
+
+
+def _coffee(data: Path, count: Count) -> Iterator[Row]:
+    system = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    for row in _read(data / "coffee_chat" / "train.jsonl"):
+        turns = row["messages"]
+        length = count(system + "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in turns))
+        if turns[-1]["role"] == "assistant":
+            targets = sum(count(each["content"]) + 1 for each in turns if each["role"] == "assistant")
+            work = 4 * (_BLOCKS[SMOL] * length + _VOCABULARY[SMOL] * targets)
+            yield {"messages": turns, "length": length, "work": work}
+
+
+def _pairs(data: Path, count: Count) -> Iterator[Row]:
+    for row in _read(data / "topical_chat_pairs" / "train.csv"):
+        length = count(row["query"]) + count(row["reply"])
+        yield row | {"length": length, "work": 6 * _BLOCKS[MINILM] * length}
+
+
+def _groups(_: Path, count: Count) -> Iterator[Row]:
+    # Sampling, the reference and the policy with its gradient read each token, and then the classifier does.
+    for prompt in PROMPTS * 200:
+        policy = 10 * (_BLOCKS[GPT2] * (count(prompt) + GROUP * NEW_TOKENS) + _VOCABULARY[GPT2] * GROUP * NEW_TOKENS)
+        yield {"prompt": prompt, "length": 0, "work": policy + 2 * _BLOCKS[BERT] * GROUP * NEW_TOKENS}
+
+
+def _openings(_: Path, count: Count) -> Iterator[Row]:
+    for prompt in PROMPTS * 200:
+        yield {"prompt": prompt, "length": 0, "work": GPT2_BYTES / 2 * SAMPLED + 2 * _BLOCKS[GPT2] * count(prompt)}
+
+
+_GRPO = {
+    "task": "reward-tuning",
+    "train.batch_size": len(PROMPTS) * GROUP,
+    "decode.max_new_tokens": NEW_TOKENS,
+    "policy": {"method": "grpo", "group_size": GROUP, "kl_weight": KL_WEIGHT},
+    "reward": [{"classifier": CLASSIFIER, "label": "POSITIVE"}],
+}
+_TEXT = {"task": "text-generation"}
+WORKLOADS = {
+    "sft": Workload("DistilGPT-2 on GSM8K, loss on answers", GPT2, _gsm8k, 8, 5, ("SFTTrainer", "sorted"), _TEXT),
+    "classify": Workload(
+        "DistilBERT on Banking77", BERT, _banking77, 32, 8, ("Trainer", "sorted"), {"task": "text-classification"}
+    ),
+    "grpo": Workload("GRPO, 4 x 8 samples x 24 tokens", GPT2, _groups, len(PROMPTS), 3, ("GRPOTrainer",), _GRPO),
+    "sample-1": Workload("32 tokens from DistilGPT-2", GPT2, _openings, 1, 8, ("generate",)),
+    "sample-16": Workload("32 tokens from DistilGPT-2", GPT2, _openings, 16, 5, ("generate",)),
+    "lora": Workload(
+        "SmolLM2-135M, LoRA, coffee chat", SMOL, _coffee, 8, 5, ("SFTTrainer",), _TEXT | {"lora.rank": RANK}
+    ),
+    "retrieval": Workload(
+        "MiniLM on Topical-Chat", MINILM, _pairs, 32, 12, ("sentence-transformers",), {"task": "retrieval"}
+    ),
+}
