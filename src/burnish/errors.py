@@ -8,6 +8,10 @@ class BurnishError(ValueError):
     """Something the user can mend. The message says where, what came, what was wanted and what to do."""
 
 
+class HostLost(BurnishError):
+    """Another process of the run is gone. This one can neither go on, nor save, nor leave in order."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, which was saved first."""
 

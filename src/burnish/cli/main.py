@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from burnish.errors import BurnishError, Interrupted
+from burnish.errors import BurnishError, HostLost, Interrupted
 
 app = typer.Typer(
     help="Fine-tune sequence models from labels or from rewards.",
@@ -64,6 +64,8 @@ def train(words: Recipe = None, resume: Resume = False, overwrite: Overwrite = F
 
     with _exit_status_of_signal(), Progress() as progress:
         result = verbs.train(*_split(words), resume=resume, overwrite=overwrite, callbacks=[progress])
+    if not _speaks():
+        return
     print_metrics(
         {
             key: value
@@ -84,6 +86,8 @@ def evaluate(
     from burnish.training.logs import json_line
 
     metrics = verbs.evaluate(*_split(words))
+    if not _speaks():
+        return
     if as_json:
         sys.stdout.write(json_line(metrics))
     else:
@@ -110,7 +114,8 @@ def predict(
             run.holds_run and run.owns(output) for run in runs
         ):
             raise BurnishError(f"--output would replace {output}, which is an input or part of a run. Choose another.")
-    write_lines(map(json_line, verbs.predict(*_split(words), input=input)), output)
+    lines = map(json_line, verbs.predict(*_split(words), input=input))
+    write_lines(lines, output if _speaks() else Path(os.devnull))
 
 
 @app.command()
@@ -166,8 +171,17 @@ def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
     return None, words or []
 
 
+def _speaks() -> bool:
+    """Of several hosts, the first gives the results and the notices. Each gives its own error."""
+    import jax
+
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if not _speaks():
+            return
         # Looked up each time, because a progress bar replaces the stream while it is shown.
         print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
@@ -181,5 +195,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (BurnishError, OSError) as error:
         if os.environ.get("BURNISH_TRACEBACK"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, HostLost):
+            os._exit(1)  # An orderly exit would wait for the host that is gone.
         sys.exit(2)

@@ -50,7 +50,18 @@ def _tables(plan: Plan) -> Iterator[str]:
     yield f"  Compiled shapes (rows x tokens) in {_count(plan.updates_packed, 'update')}; {plan.padding:.0%} is padding"
     for (rows, width), count in plan.shapes.items():
         yield f"    {rows} x {width}: {_count(count, 'micro-batch', 'es')}"
-    yield from _memory(plan.memory)
+    if plan.mesh:
+        yield from _mesh(plan)
+    yield from _memory(plan.memory, each_device=bool(plan.mesh))
+
+
+def _mesh(plan: Plan) -> Iterator[str]:
+    yield f"\nOn the mesh {plan.mesh}, as whole shape, axes of each dimension, and one device's part"
+    names = [split.name + (f" ({split.count})" if split.count > 1 else "") for split in plan.splits]
+    for name, split in zip(names, plan.splits, strict=True):
+        whole, shard = (" x ".join(map(str, shape)) for shape in (split.shape, split.shard))
+        axes = ", ".join("+".join(each) or "whole" for each in split.axes)
+        yield f"  {name:{max(map(len, names))}}  {whole:>15}  {axes:^20}  {shard:>14}"
 
 
 def _data(title: str, data: DataPlan) -> Iterator[str]:
@@ -83,13 +94,20 @@ def _shortened(example: str) -> str:
     return text if len(text) <= _LONGEST_EXAMPLE else f"{text[:half]} … {text[-half:]}"
 
 
-def _memory(memory: Memory) -> Iterator[str]:
-    verdict = "it fits" if memory.peak <= memory.at_hand else "IT DOES NOT FIT"
-    yield f"\nPeak memory: {_size(memory.peak)}, of {_size(memory.at_hand)} at hand on the {memory.device}; {verdict}"
+def _memory(memory: Memory, each_device: bool) -> Iterator[str]:
+    fits = memory.at_hand is None or memory.peak <= memory.at_hand
+    heading = f"\nPeak memory: {_size(memory.peak)}{' on each device' * each_device}"
+    if memory.at_hand is None:
+        yield f"{heading}. This machine does not have that mesh"
+    else:
+        verdict = "it fits" if fits else "IT DOES NOT FIT"
+        yield f"{heading}, of {_size(memory.at_hand)} at hand on the {memory.device}; {verdict}"
     yield from (f"  {name:24} {_size(size):>10}" for name, size in memory.parts.items() if size)
     if memory.save:
         yield f"  A save during training can add up to {_size(memory.save)} while it is written."
-    if memory.peak > memory.at_hand:
+    if not memory.compiled:
+        yield "  The working memory is counted from the model's shape, without compiling."
+    if not fits:
         yield "  To need less, lower train.micro_batch_tokens or data.max_length, or set optimizer.freeze."
 
 

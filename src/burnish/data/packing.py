@@ -12,6 +12,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
+from burnish.mesh.layout import ways
 from burnish.nn.noise import fold
 from burnish.nn.tokens import Tokens
 
@@ -86,13 +87,18 @@ class Ladder:
 
     @staticmethod
     def fit(longest: int, examples: int, budget: int, width: int | None = None, parts: int = 8) -> "Ladder":
-        """Multiples of `budget` / `parts` tokens in rows of at least `width`, then shapes for up to `longest`."""
+        """Multiples of `budget` / `parts` tokens in rows of at least `width`, then shapes for up to `longest`.
+
+        On a mesh, each part of the batch dimension gets such a shape.
+        """
         width = width or max(min(2 * longest, _WIDEST_BY_CHOICE), longest, _NARROWEST)
         shapes = [_in_rows(each, width) for each in sorted({-(-budget * (at + 1) // parts) for at in range(parts)})]
         while (widest := shapes[-1].width) < longest:
             wider = min(-(-widest * 3 // 2), longest)
             shapes.append(_in_rows(budget, wider) if widest < budget else Shape(1, wider))
-        return Ladder(tuple(shapes), budget, min(examples, budget), width=width)
+        many = ways("batch")
+        shapes = [Shape(many * rows, wide) for rows, wide in shapes]
+        return Ladder(tuple(shapes), many * budget, min(examples, many * budget), width=width)
 
     @staticmethod
     def for_lengths(lengths: np.ndarray, examples: int, budget: int) -> "Ladder":
@@ -102,12 +108,12 @@ class Ladder:
         """
         median, long = np.quantile(lengths, [0.5, 1 - 0.1 / min(examples, 32)], method="higher")
         width = max(min(3 * median, _WIDEST_BY_CHOICE), long, _NARROWEST)
-        steady = lengths.std() * examples**0.5 < budget / 12
+        steady = lengths.std() * examples**0.5 / ways("batch") < budget / 12
         return Ladder.fit(int(lengths.max()), examples, budget, int(width), 16 if steady else 8)
 
     def doubled(self) -> "Ladder":
         """With the same steps between its shapes, up to twice the budget."""
-        return Ladder.fit(self.shapes[-1].width, self.examples, 2 * self.budget, self.width, 16)
+        return Ladder.fit(self.shapes[-1].width, self.examples, 2 * self.budget // ways("batch"), self.width, 16)
 
 
 def power_of_two(count: int) -> int:
@@ -149,16 +155,15 @@ def plan(sizes: Sequence[Size], ladder: Ladder) -> list[tuple[Shape, list[Placem
 
 
 def _first_fit(waiting: list[int], sizes: Sequence[Size], shape: Shape, slots: int) -> list[Placement]:
-    used = [(0, 0)] * shape.rows
+    used, of_sources = np.zeros((2, shape.rows), int)
     placed = []
     for example in waiting:
         own, source = sizes[example]
-        row = next(
-            (row for row, taken in enumerate(used) if max(taken[0] + own, taken[1] + source) <= shape.width), None
-        )
-        if row is not None:
-            placed.append(Placement(example, row, *used[row]))
-            used[row] = (used[row][0] + own, used[row][1] + source)
+        fits = (used <= shape.width - own) & (of_sources <= shape.width - source)
+        if fits[row := int(fits.argmax())]:
+            placed.append(Placement(example, row, int(used[row]), int(of_sources[row])))
+            used[row] += own
+            of_sources[row] += source
             if len(placed) == slots:
                 break
     return placed

@@ -7,12 +7,12 @@ prompt.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from burnish.decoding.steps import next_logits, read_prompts
+from burnish.mesh.layout import compiled
 from burnish.models.model import LanguageModel
 from burnish.nn.transformer import Cache
 
@@ -46,7 +46,7 @@ class _Progress(NamedTuple):
     settled: Bool[Array, " prompt"]
 
 
-@eqx.filter_jit
+@compiled
 def search(
     beam: Beam,
     limit: int,
@@ -89,7 +89,7 @@ def search(
         return _Progress(time, now.cache, growing, parents, finished, now.settled | hopeless)
 
     def advance(now: _Progress) -> _Progress:
-        cache = now.cache.select((jnp.arange(count)[:, None] * beams + now.parents).ravel())
+        cache = now.cache.select(now.parents)
         hidden, cache = model.body.step(now.growing.ids[:, :, now.time - 1].ravel(), cache)
         return choose(now._replace(cache=cache), hidden)
 

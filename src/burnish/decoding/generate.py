@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from burnish.decoding.sampling import Sampling, draw
 from burnish.decoding.settings import DecodeSettings
 from burnish.decoding.steps import next_logits, read_prompts
 from burnish.errors import BurnishError
+from burnish.mesh.layout import compiled, ways
 from burnish.models.model import LanguageModel
 from burnish.nn.noise import fold
 from burnish.nn.transformer import Cache
@@ -77,6 +77,7 @@ class Decoder:
             )
         count, samples = keys.shape
         spare = max(capacity or count, count) - count
+        spare += -(count + spare) % ways("batch")
         width = _width(int(lengths.max()), room)
         ids = np.zeros((count + spare, width), np.int32)
         for row, prompt in zip(ids, prompts, strict=False):
@@ -84,22 +85,10 @@ class Decoder:
         padded_keys = np.pad(keys, ((0, spare), (0, 0)))
         takes_likeliest = np.broadcast_to(greedy, padded_keys.shape).ravel()
         inputs = (ids, np.pad(lengths, (0, spare)), padded_keys.ravel(), takes_likeliest)
-        outputs = self._run(model, *map(jnp.asarray, inputs))
+        outputs = self._run(model, *inputs)
         return Generation(*(np.asarray(output)[: count * samples] for output in outputs))
 
-    def working_memory(self, shapes: LanguageModel, prompts: int, samples: int, longest: int) -> int:
-        """The bytes that a call needs besides the weights, by the compiler's analysis."""
-        width, rows = _width(longest, shapes.body.max_length - self.max_new_tokens), prompts * samples
-        inputs = (
-            np.zeros((prompts, width), np.int32),
-            np.zeros(prompts, np.int32),
-            np.zeros(rows, np.uint32),
-            np.zeros(rows, bool),
-        )
-        program = jax.jit(self._run).lower(shapes, *inputs).compile()
-        return getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
-
-    def _run(self, model: LanguageModel, prompts: Array, lengths: Array, keys: Array, greedy: Array) -> Sequence[Array]:
+    def _run(self, model: LanguageModel, prompts: Any, lengths: Any, keys: Any, greedy: Any) -> Sequence[Array]:
         if self.beam is None:
             return _generate(self, model, prompts, lengths, keys, greedy)
         best = search(self.beam, self.max_new_tokens, self.end_ids, model, prompts, lengths)
@@ -120,7 +109,7 @@ class _Progress(NamedTuple):
     ended: Array
 
 
-@eqx.filter_jit
+@compiled
 def _generate(
     decoder: Decoder,
     model: LanguageModel,

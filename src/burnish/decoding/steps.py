@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from burnish.mesh.layout import named
 from burnish.models.model import LanguageModel
 from burnish.nn.primitives import along_last, project
 from burnish.nn.tokens import Tokens
@@ -18,12 +19,13 @@ def read_prompts(
     positions = jnp.arange(width)[None, :] - (width - lengths)[:, None]
     tokens = Tokens(prompts, jnp.maximum(positions, 0), (positions >= 0).astype(jnp.int32))
     hidden, cache = model.body.begin(tokens, room)
-    source = jnp.arange(count * copies) // copies
-    return (hidden[source], cache.select(source)) if copies > 1 else (hidden, cache)
+    if copies == 1:
+        return hidden, cache
+    return hidden.repeat(copies, axis=0), cache.select(jnp.zeros((count, copies), jnp.int32))
 
 
 def next_logits(model: LanguageModel, hidden: Float[Array, "row embed"]) -> Float[Array, "row vocab"]:
     """In float32, as a loss has them: rounded to bfloat16, the likeliest tokens would often tie."""
     projection = model.head(model.body, hidden)
-    logits = project(projection.hidden, projection.table, jnp.float32)
+    logits = named(project(projection.hidden, projection.table, jnp.float32), "batch", "vocab")
     return logits if projection.bias is None else logits + along_last(projection.bias, logits)

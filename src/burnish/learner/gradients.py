@@ -13,8 +13,9 @@ from burnish.nn.noise import fold
 
 
 def square_sum(array: Array) -> Array:
-    flat = array.astype(jnp.float32).ravel()
-    return jnp.vdot(flat, flat, precision="highest")
+    # Flattening a split matrix would move it between devices.
+    wide = array.astype(jnp.float32)
+    return jnp.tensordot(wide, wide, wide.ndim, precision="highest")
 
 
 def norm(tree: Any) -> Array:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -163,7 +162,7 @@ class Learner:
         """The weights that pruning has not brought to their sparsity, as when a mask or an early stop kept it away."""
         target = self.settings.pruning.sparsity if self.settings.pruning else 0
         return [
-            name for name in self._pruned if np.count_nonzero(weights[name]) > weights[name].size * (1 - target) + 1
+            name for name in self._pruned if jnp.count_nonzero(weights[name]) > weights[name].size * (1 - target) + 1
         ]
 
     def _judge(

@@ -6,11 +6,14 @@ is taken inside that loop, so no logits are kept or computed twice.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+
+from burnish.mesh.layout import named, ways
 
 CHUNK = 128
 
@@ -45,14 +48,21 @@ def vocabulary_loss(
     Only the sum has a gradient, and only with respect to `projection`. `score` must not close over traced arrays.
     """
 
+    # Each device finds the targets among its own rows, and adds up its own gradient of the table.
+    parts = 1 if len(targeted) % ways("batch") else ways("batch")
+
     def flat(array: Array) -> Array:
-        return array.reshape(targeted.size, *array.shape[targeted.ndim :])
+        return named(jnp.reshape(array, (parts, -1, *array.shape[targeted.ndim :])), "batch")
 
-    def flat_projection(each: Projection) -> Projection:
-        return each._replace(hidden=flat(each.hidden))
+    def of_part(hidden: list[Array], own: Array, inputs: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        first, *others = (each._replace(hidden=its) for each, its in zip(projections, hidden, strict=True))
+        return _loss(score, size, first, (own, inputs, others, filled))
 
-    constants = (flat(targeted), jax.tree.map(flat, inputs), [flat_projection(each) for each in fixed])
-    total, values = _loss(score, min(chunk, targeted.size), flat_projection(projection), constants)
+    projections, size = [projection, *fixed], min(chunk, targeted.size // parts)
+    filled = -(-flat(targeted).sum(1).max() // size)
+    arrays = jax.tree.map(flat, ([each.hidden for each in projections], targeted, inputs))
+    totals, values = jax.vmap(of_part)(*arrays) if parts > 1 else of_part(*jax.tree.map(itemgetter(0), arrays))
+    total = totals.sum()
     return total, {name: jax.lax.stop_gradient(value).reshape(targeted.shape) for name, value in values.items()}
 
 
@@ -82,7 +92,7 @@ _loss.defvjp(_forward, _backward, symbolic_zeros=True)
 def _scan(
     score: Score, chunk: int, projection: Projection, constants: Any, wanted: Sequence[str]
 ) -> tuple[tuple[Array, dict[str, Array]], dict[str, Array]]:
-    targeted, inputs, fixed = constants
+    targeted, inputs, fixed, filled = constants
     count = len(targeted)
     # Places past the last target hold an index out of range: they read zeros and write nothing.
     (places,) = jnp.nonzero(targeted, size=-(-count // chunk) * chunk, fill_value=count)
@@ -110,7 +120,6 @@ def _scan(
     shapes = jax.eval_shape(scored, {}, places[:chunk])[1]
     values = {name: jnp.zeros(count, shape.dtype) for name, shape in shapes.items()}
     gradients = {name: jnp.zeros_like(getattr(projection, name)) for name in wanted}
-    filled = -(-jnp.sum(targeted) // chunk)
     return jax.lax.fori_loop(0, filled, add_chunk, ((jnp.zeros((), jnp.float32), values), gradients))
 
 

@@ -13,6 +13,8 @@ from burnish.data.packing import Example, Ladder, pack
 from burnish.data.tokenizer import TOKENIZER_FILES
 from burnish.errors import BurnishError
 from burnish.hub import CONFIG, open_checkpoint
+from burnish.mesh.hosts import on_first
+from burnish.mesh.layout import fetch
 from burnish.models.embedding import REPLY
 from burnish.models.loading import Pretrained, open_pretrained
 from burnish.models.lora import merged, write_adapter
@@ -28,14 +30,13 @@ GENERATION_CONFIG = "generation_config.json"
 
 def export(pretrained: Pretrained, model: Model, folder: Path, card: str) -> None:
     """Writes `model`, with the config and tokenizer of `pretrained`, into an empty folder. Adapters are merged."""
-    write_description(pretrained, folder)
-    (folder / "README.md").write_text(card, encoding="utf-8")
-    tensors = {w.name: np.asarray(w.value).T if w.transposed else w.value for w in declared(merged(model))}
+    write_description(pretrained, folder, card)
+    tensors = {weight.name: weight.value for weight in declared(merged(model))}
     aliased = {alias: tensors[name] for name, alias in pretrained.family.aliases.items() if name in tensors}
     if replies := [name for name in tensors if name.startswith(f"{REPLY}.")]:
         own = {name.removeprefix(f"{REPLY}."): tensors.pop(name) for name in replies}
         write_tensors(folder / REPLY, own | weights_of(model.head.pooler))
-    write_tensors(folder, tensors | aliased)
+    write_tensors(folder, tensors | aliased, transposed={each.name for each in declared(model) if each.transposed})
     _verify(pretrained, model, folder)
 
 
@@ -46,8 +47,7 @@ def export_adapter(
     assert pretrained.lora is not None
     if (embedder := pretrained.embedder) and (embedder.separate or embedder.scorer not in ("cosine", "dot")):
         raise BurnishError("PEFT has no place for a second encoder or a learnt scorer. Export without --adapter.")
-    write_description(pretrained, folder)
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    write_description(pretrained, folder, card)
     if Path(base).is_dir():
         base = str(open_checkpoint(base).folder)  # PEFT knows nothing of run folders.
     task = "SEQ_2_SEQ_LM" if model.body.encoder else _PEFT_TASKS.get(pretrained.head)
@@ -56,9 +56,12 @@ def export_adapter(
     write_adapter(model, pretrained.lora, folder, described | {"auto_mapping": None if task else mapping})
 
 
-def write_description(pretrained: Pretrained, folder: Path) -> None:
+@on_first
+def write_description(pretrained: Pretrained, folder: Path, card: str | None = None) -> None:
     """Writes all that makes a model but its weights."""
     folder.mkdir(parents=True, exist_ok=True)
+    if card is not None:
+        (folder / "README.md").write_text(card, encoding="utf-8")
     config = {key: value for key, value in pretrained.config.values.items() if key != "_name_or_path"}
     config |= pretrained.family.restate(pretrained.config)
     # Transformers loads in the stated precision, which it has read from two different keys.
@@ -101,7 +104,7 @@ def _verify(pretrained: Pretrained, model: Model, folder: Path) -> None:
         raise BurnishError("The export failed: the model's outputs are not finite.")
     # The probe reads only a few rows of each embedding table.
     for trained, read in zip(declared(merged(model)), declared(reloaded), strict=True):
-        if not np.array_equal(trained.value, read.value):
+        if not np.array_equal(fetch(trained.value), fetch(read.value)):
             raise BurnishError(
                 f"The export failed: {trained.name} is not finite, or was not written as it was trained."
             )

@@ -1,6 +1,6 @@
 """GPT-2 (Radford et al. 2019). Its checkpoints hold each block's matrices as [inputs, outputs]."""
 
-from burnish.mesh import Dim
+from burnish.mesh.settings import Dim
 from burnish.models.family import Config, Family
 from burnish.models.model import HeadKind, Model, SequenceHead, TokenHead, VocabularyHead
 from burnish.nn.attention import Attention

@@ -3,7 +3,7 @@
 from functools import partial
 
 from burnish.errors import BurnishError, brief
-from burnish.mesh import Dim
+from burnish.mesh.settings import Dim
 from burnish.models.family import Config, Family
 from burnish.models.model import HeadKind, Model, SequenceHead, TokenHead, VocabularyHead
 from burnish.models.rope import rope_keys, rotary_of

@@ -14,6 +14,7 @@ import numpy as np
 from burnish.data.tokenizer import Tokenizer, load_tokenizer
 from burnish.errors import BurnishError, listing, suggest
 from burnish.hub import CONFIG, Checkpoint, open_checkpoint
+from burnish.mesh.layout import fetch, put
 from burnish.models.bert import BERT, DISTILBERT, MPNET, ROBERTA, XLM_ROBERTA
 from burnish.models.embedding import REPLY, Embedder, EmbeddingHead
 from burnish.models.family import Config, Family
@@ -132,7 +133,7 @@ class Pretrained:
                 raise BurnishError(f"{name}: {found[0]} has shape {tensor.shape}, but config.json implies {wanted}.")
             if weight.name in twins:
                 self._check_tied(tensor, {each: homes[each] for each in found[1:]}, found[0])
-            loaded[weight.name] = jnp.array(np.ascontiguousarray(tensor.T if weight.transposed else tensor, np.float32))
+            loaded[weight.name] = put(np.asarray(tensor.T if weight.transposed else tensor, np.float32), weight.dims)
             used.update(found)
         new = [each for each in weights_of(plain) if each not in loaded]
         self._check_new(new)
@@ -144,7 +145,7 @@ class Pretrained:
 
     def _filled(self, loaded: Weights) -> Model:
         if self.output_bias is not None and (bias := self.shapes.head.output.bias) is not None:
-            loaded = {bias.name: jnp.array(self.output_bias)} | loaded
+            loaded = {bias.name: put(np.array(self.output_bias, np.float32), bias.dims)} | loaded
         return initialised(with_weights(self.shapes, loaded), self.seed or 0)
 
     def _drawn(self) -> Model:
@@ -154,8 +155,8 @@ class Pretrained:
         if self.word_vectors is None:
             return model
         words = model.body.embeddings.words.weight
-        table = with_word_vectors(np.asarray(words.value), Path(self.word_vectors), self.tokenizer)
-        return with_weights(model, {words.name: jnp.asarray(table)})
+        table = with_word_vectors(fetch(words.value), Path(self.word_vectors), self.tokenizer)
+        return with_weights(model, {words.name: put(table, words.dims)})
 
     def _load_two(self, embedder: Embedder) -> Model:
         """A reply encoder that the checkpoint lacks starts as a copy of the query encoder."""

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from burnish.data.packing import Batch
 from burnish.losses.vocabulary import Projection
+from burnish.mesh.layout import compiled
 from burnish.models.embedding import EmbeddingHead
 from burnish.nn.attention import Hidden
 from burnish.nn.noise import dropout
@@ -104,6 +105,6 @@ class Model(eqx.Module, Generic[Head]):
 LanguageModel = Model[VocabularyHead]
 
 
-@eqx.filter_jit
+@compiled
 def outputs(model: Model, batch: Batch) -> Any:
     return model(batch)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from burnish.mesh import Dim
+from burnish.mesh.settings import Dim
 from burnish.models.family import Config, Family
 from burnish.models.model import HeadKind, Model, VocabularyHead
 from burnish.nn.attention import Attention

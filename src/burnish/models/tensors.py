@@ -1,7 +1,7 @@
 """Reading and writing safetensors weights, whole or sharded. Nothing else is ever read: pickles can run code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
@@ -12,6 +12,8 @@ from safetensors.numpy import save_file
 
 from burnish.errors import BurnishError
 from burnish.hub import WEIGHTS, WEIGHTS_INDEX, Checkpoint
+from burnish.mesh.hosts import on_first
+from burnish.mesh.layout import fetch
 
 SHARD_BYTES = 2**31
 
@@ -53,7 +55,10 @@ def read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, ArrayLike], shard_bytes: int = SHARD_BYTES) -> None:
+def write_tensors(
+    folder: Path, tensors: Mapping[str, ArrayLike], shard_bytes: int = SHARD_BYTES, transposed: Container[str] = ()
+) -> None:
+    """Only one file's tensors leave their devices at a time."""
     sizes = {name: np.size(tensor) * 4 for name, tensor in tensors.items()}
     shards: list[list[str]] = [[]]
     for name, size in sizes.items():
@@ -63,16 +68,21 @@ def write_tensors(folder: Path, tensors: Mapping[str, ArrayLike], shard_bytes: i
     homes = {}
     for number, shard in enumerate(shards, 1):
         filename = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_file(folder / filename, {name: tensors[name] for name in shard})
+        write_file(folder / filename, {name: tensors[name] for name in shard}, transposed)
         homes.update(dict.fromkeys(shard, filename))
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
+        on_first((folder / WEIGHTS_INDEX).write_text)(json.dumps(index, indent=2))
 
 
-def write_file(path: Path, tensors: Mapping[str, ArrayLike]) -> None:
+def write_file(path: Path, tensors: Mapping[str, ArrayLike], transposed: Container[str] = ()) -> None:
+    fetched = ((name, fetch(tensor)) for name, tensor in tensors.items())
     # safetensors writes an array's buffer as it lies, which scrambles one that is not contiguous.
-    arrays = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    _save(path, {name: np.ascontiguousarray(a.T if name in transposed else a, np.float32) for name, a in fetched})
+
+
+@on_first
+def _save(path: Path, arrays: dict[str, np.ndarray]) -> None:
     try:
         save_file(arrays, path, metadata={"format": "pt"})
     except SafetensorError as error:

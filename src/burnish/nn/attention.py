@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from burnish.mesh import named
+from burnish.mesh.layout import named
 from burnish.nn.noise import drop_by, fold
 from burnish.nn.positions import DistanceBias, Rotary
 from burnish.nn.primitives import Linear, Norm
@@ -72,16 +72,19 @@ class Attention(eqx.Module):
     def features(self) -> int:
         return self.output.weight.value.shape[1] // self.heads
 
+    @property
+    def groups(self) -> int:
+        """Where there are fewer key heads than query heads, each serves a group (Ainslie et al. 2023)."""
+        return self.heads if len(self.inputs) == 1 else self.inputs[1].weight.value.shape[0] // self.features
+
     def empty_cache(self, rows: int, places: int, dtype: Any) -> KeyValues:
-        # Where there are fewer key heads than query heads, each serves a group (Ainslie et al. 2023).
-        groups = self.heads if len(self.inputs) == 1 else self.inputs[1].weight.value.shape[0] // self.features
-        shape = (rows, groups, places, self.features)
+        shape = (rows, self.groups, places, self.features)
         return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def __call__(
         self, hidden: Hidden, tokens: Tokens, sight: Sight, past: KeyValues | None = None
     ) -> tuple[Hidden, KeyValues]:
-        projected = [linear(hidden) for linear in self.inputs]
+        projected = [named(linear(hidden), "batch", None, "heads") for linear in self.inputs]
         queries, keys, values = map(self._split, projected if len(projected) == 3 else jnp.split(projected[0], 3, -1))
         if self.norms is not None:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
@@ -90,7 +93,9 @@ class Attention(eqx.Module):
         present = KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2))
         if past is not None:
             present = jax.tree.map(
-                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, sight.start, axis=2), past, present
+                lambda old, new: named(jax.lax.dynamic_update_slice_in_dim(old, new, sight.start, 2), "batch", "heads"),
+                past,
+                present,
             )
         return self._attend(queries, tokens.segments, tokens.keys, sight, present), present
 
@@ -119,7 +124,9 @@ class Attention(eqx.Module):
                 return self.output(self._mix(queries, segments, noise, 0, sight, seen))
             parts = []
             for first, end in pairwise(time * at // count for at in range(count + 1)):
-                own = jax.tree.map(itemgetter(np.s_[:, first:end]), (queries, segments, noise))
+                own: tuple[Heads, Array, Any] = jax.tree.map(
+                    itemgetter(np.s_[:, first:end]), (queries, segments, noise)
+                )
                 near = changed(sight, seen=jax.tree.map(itemgetter(np.s_[:, :end]), sight.seen))
                 parts.append(self._mix(*own, first, near, jax.tree.map(itemgetter(np.s_[:, :, :end]), seen)))
             return self.output(jnp.concatenate(parts, 1))

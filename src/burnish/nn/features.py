@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from burnish.errors import BurnishError, brief, suggest
-from burnish.mesh import Dim
+from burnish.mesh.settings import Dim
 from burnish.nn.layer import Layer, Stack
 from burnish.nn.masks import check_mask, cleared, width_of
 from burnish.nn.noise import drop_by

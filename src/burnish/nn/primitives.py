@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from burnish.mesh import Dim
+from burnish.mesh.settings import Dim
 from burnish.nn.weights import Weight
 
 # By the names that Hub configs give them.

@@ -4,6 +4,7 @@ In bfloat16, only the blocks' products and what lies between them are narrow. Th
 stay in float32.
 """
 
+from operator import getitem
 from typing import Literal, NamedTuple
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from burnish.mesh import named
+from burnish.mesh.layout import named
 from burnish.nn.attention import Attention, Hidden, KeyValues, Sight
 from burnish.nn.noise import dropout
 from burnish.nn.positions import DistanceBias
@@ -119,9 +120,14 @@ class Cache(NamedTuple):
     memory: list[KeyValues] | None = None
     """With `source`, one row for each prompt."""
 
-    def select(self, rows: Int[Array, " new_row"]) -> "Cache":
-        """Each prompt must get equally many rows, side by side and in the prompts' order."""
-        layers, segments, positions = jax.tree.map(lambda all: all[rows], (self.layers, self.segments, self.positions))
+    def select(self, choices: Int[Array, "prompt new_row"]) -> "Cache":
+        """Gives each prompt new rows, chosen among its own. None then moves to another device."""
+
+        def chosen(array: Array) -> Array:
+            own = array.reshape(len(choices), -1, *array.shape[1:])
+            return jax.vmap(getitem)(own, choices).reshape(-1, *array.shape[1:])
+
+        layers, segments, positions = jax.tree.map(chosen, (self.layers, self.segments, self.positions))
         return self._replace(layers=layers, segments=segments, positions=positions)
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from burnish.mesh import Dim
+from burnish.mesh.layout import put
+from burnish.mesh.settings import Dim
 from burnish.nn.noise import fold
 
 Module = TypeVar("Module")
@@ -49,11 +50,11 @@ class Weight(eqx.Module):
 
     def initial(self, seed: int) -> Array:
         if self.init == "identity":
-            return jnp.asarray(np.eye(self.value.shape[0], dtype=np.float32))
+            return put(np.eye(self.value.shape[0], dtype=np.float32), self.dims)
         if isinstance(self.init, str):
-            return jnp.asarray(np.full(self.value.shape, self.init == "ones", np.float32))
+            return put(np.full(self.value.shape, self.init == "ones", np.float32), self.dims)
         draws = np.random.default_rng(int(fold(seed, self.name))).standard_normal(self.value.shape, np.float32)
-        return jnp.asarray(draws * np.float32(self.init))
+        return put(draws * np.float32(self.init), self.dims)
 
 
 def declared(model: Any) -> Iterator[Weight]:

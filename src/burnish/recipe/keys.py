@@ -24,7 +24,8 @@ _MODELS = re.compile(r"model\.name|reward\.\d+\.classifier")
 _FUNCTIONS = re.compile(r"reward\.\d+\.function|optimizer\.(adjuster|after_update)|env\.name|agent\.network")
 # Their values are text even where they read as TOML, as the template "{}" and the folder 1e-4 do.
 _VERBATIM = re.compile(
-    r"out|reward\.\d+\.pattern|data\.(system|label_separator)|data\.(source\.\d+\.)?(templates|columns)\..*"
+    r"out|mesh\.(shape|layout|coordinator)|reward\.\d+\.pattern"
+    r"|data\.(system|label_separator)|data\.(source\.\d+\.)?(templates|columns)\..*"
 )
 
 

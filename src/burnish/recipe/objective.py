@@ -18,6 +18,8 @@ from burnish.data import mixing
 from burnish.data.settings import MixSettings, ShareSettings
 from burnish.errors import BurnishError, brief, listing, suggest
 from burnish.losses import Weighted
+from burnish.mesh.hosts import on_first
+from burnish.mesh.layout import active, compiled, named
 from burnish.nn.noise import fold
 from burnish.nn.scope import opened
 from burnish.nn.weights import Weights, weights_in_role, with_weights
@@ -84,6 +86,10 @@ class Terms:
         key = None if seed is None else jax.random.key(seed)
         keyword = {"key": key} if "key" in inspect.signature(self.function).parameters else {}
         examples, fields = examples_in(batch), list(batch) if isinstance(batch, Mapping) else []
+        if active():
+            batch = jax.tree.map(
+                lambda leaf: named(leaf, "batch") if np.shape(leaf)[:1] == (examples,) else leaf, batch
+            )
         try:
             with opened(seed, carried) as scope:
                 result = self.function(eqx.nn.inference_mode(model) if seed is None else model, batch, **keyword)
@@ -104,7 +110,7 @@ class Terms:
         return Measured({name: _weighted(name, term, examples) for name, term in terms.items()}, scope.recorded)
 
 
-@eqx.filter_jit
+@compiled
 def _score(terms: Terms, model: Any, batch: Any, carried: Weights) -> Measured:
     return terms.measure(model, batch, None, carried)
 
@@ -179,7 +185,7 @@ class ObjectiveJob:
         return next((part for part in self.parts if part.objective.name == name), self.parts[0])
 
     def describe(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        on_first(folder.mkdir)(parents=True, exist_ok=True)
 
     def export(self, model: Any, folder: Path) -> None:
         export_weights(model, folder)

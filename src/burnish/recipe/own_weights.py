@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from burnish.errors import BurnishError, differences, listing
+from burnish.mesh.layout import fetch
 from burnish.models.tensors import write_tensors
 from burnish.nn.layer import named, unbuilt
 from burnish.nn.weights import Module, weights_in_role, with_weights
@@ -21,7 +22,7 @@ def export_weights(model: Any, folder: Path) -> None:
     weights = _exported(model)
     write_tensors(folder, weights)
     for name, read in _exported(_filled(model, folder)).items():
-        if not np.array_equal(read, weights[name]):
+        if not np.array_equal(read, fetch(weights[name])):
             raise BurnishError(f"The export failed: {name} holds NaN, or was not written as it was trained.")
 
 

@@ -1,6 +1,8 @@
 """What a run would do, found without training and without loading a weight."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -12,9 +14,11 @@ from burnish.data.order import batch_indices, updates_per_epoch
 from burnish.data.packing import Shape
 from burnish.data.table import Tally
 from burnish.errors import BurnishError
+from burnish.mesh.layout import Layout, active
+from burnish.models.model import Model
 from burnish.nn.noise import fold
 from burnish.nn.tokens import tokens_in
-from burnish.nn.weights import weights_of
+from burnish.nn.weights import declared, weights_of
 from burnish.recipe.assembly import Setup, sources_of
 from burnish.recipe.job import steps_of
 from burnish.recipe.memory import Memory, estimate
@@ -43,6 +47,19 @@ class DataPlan:
 
 
 @dataclass(frozen=True)
+class Split:
+    """How a large weight lies on the mesh, and with it its gradient and its optimizer state."""
+
+    name: str
+    """With * for the number of a layer."""
+    count: int
+    shape: tuple[int, ...]
+    axes: tuple[tuple[str, ...], ...]
+    """Those that split each dimension."""
+    shard: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     task: str
     model: str
@@ -59,6 +76,9 @@ class Plan:
     parameters: int
     trainable: int
     memory: Memory
+    mesh: str | None = None
+    """Its shape, if it has several devices."""
+    splits: Sequence[Split] = ()
 
 
 def make_plan(setup: Setup) -> Plan:
@@ -92,7 +112,20 @@ def make_plan(setup: Setup) -> Plan:
         sum(weight.size for weight in weights.values()),
         sum(weights[name].size for name in learner.trainable),
         estimate(setup, learner, updates, longest, evaluates=data.evaluates),
+        *((str(layout), _splits(layout, setup.pretrained.shapes)) if (layout := active()) else (None, ())),
     )
+
+
+def _splits(layout: Layout, model: Model) -> list[Split]:
+    """Of the matrices, with the shapes that checkpoints give them."""
+    found: dict[str, Split] = {}
+    for weight in declared(model):
+        if weight.value.ndim > 1:
+            name, order = re.sub(r"\.\d+\.", ".*.", weight.name, count=1), -1 if weight.transposed else 1
+            dims, shape = weight.dims[::order], weight.value.shape[::order]
+            count = found[name].count + 1 if name in found else 1
+            found[name] = Split(name, count, shape, tuple(layout.split(dims, shape)), layout.shard_shape(dims, shape))
+    return list(found.values())
 
 
 def _survey(setup: Setup, columns: Columns, limit: int | None) -> DataPlan:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data.tokenizer import TOKENIZER_FILES
-from burnish.errors import BurnishError, brief
+from burnish.errors import BurnishError, brief, differences
 from burnish.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX, open_checkpoint
+from burnish.mesh import hosts
 from burnish.models.sentence_files import EMBEDDER_FILES
 from burnish.models.tensors import weight_files
 from burnish.recipe.keys import DATA_KEY, Keys, path_in
@@ -16,7 +17,8 @@ from burnish.training.folder import RunFolder
 
 # These change what is logged, kept or waited for, or how the arithmetic is split, but not what is learnt.
 _FREE = re.compile(
-    r"out|format|data\.cache|search\..*|(.*\.)?optimizer\.skip_norm|checkpoint\..*|eval\.(batch_size|at_start)|reward\.\d+\.timeout"
+    r"mesh\..*|out|format|data\.cache|search\..*|(.*\.)?optimizer\.skip_norm|checkpoint\..*"
+    r"|eval\.(batch_size|at_start)|reward\.\d+\.timeout"
     r"|train\.(steps|epochs|env_steps|log_every|eval_every|histogram_every|patience|max_skipped|micro_batch_tokens|remat)"
 )
 
@@ -60,21 +62,30 @@ def _model_files(folder: Path) -> list[Path]:
 
 def check_same_run(folder: RunFolder, old: Keys, new: Keys, contents: dict[str, str]) -> None:
     stored = folder.manifest()["contents"]
-    differences = []
+    found = []
     for key in dict.fromkeys([*old, *new]):
         if key in stored and key in contents:
             if stored[key] != contents[key]:
-                differences.append(f"{key}: {new[key]} does not have the content that the run began with")
+                found.append(f"{key}: {new[key]} does not have the content that the run began with")
         elif old.get(key) != new.get(key) and not _FREE.fullmatch(key):
             was, now = (brief(keys[key], 200) if key in keys else "unset" for keys in (old, new))
-            differences.append(f"{key}: was {was}, and is now {now}")
-    if differences:
-        shown = differences[:1] if differences[0].startswith("task:") else differences
+            found.append(f"{key}: was {was}, and is now {now}")
+    if found:
+        shown = found[:1] if found[0].startswith("task:") else found
         raise BurnishError(
             f"Cannot resume: {folder.path} holds a different run.\n  "
             + "\n  ".join(shown)
             + "\nPut that back, choose another folder with out=FOLDER, or replace the run with --overwrite."
         )
+
+
+def check_same_on_all_hosts(keys: Keys, contents: dict[str, str]) -> None:
+    """Hosts that differ would compile different programs, and hang or mix their results."""
+    own = keys | {key: f"a file with the digest {digest[:8]}" for key, digest in contents.items()}
+    first, *others = hosts.gather({key: value for key, value in own.items() if key not in ("out", "data.cache")})
+    for host, other in enumerate(others, 1):
+        if differing := differences(other, first):
+            raise BurnishError(f"Host {host} (there) has another recipe than host 0 (here): {differing}.")
 
 
 def check_length(folder: RunFolder, steps: int) -> None:

@@ -8,6 +8,7 @@ from pydantic import PositiveInt, ValidationError, model_validator
 
 from burnish.errors import BurnishError, brief, suggest
 from burnish.learner.settings import OptimizerSettings
+from burnish.mesh.settings import HOST_KEYS, MeshSettings
 from burnish.recipe.keys import Keys, nest, within
 from burnish.settings import Settings, Text
 from burnish.tasks.settings import TaskSettings
@@ -27,6 +28,7 @@ class Recipe(TaskSettings):
     """The run folder. Default: runs/TASK."""
     optimizer: OptimizerSettings = OptimizerSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    mesh: MeshSettings = MeshSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -83,14 +85,16 @@ def refuse_idle(settings: Settings, keys: Iterable[str]) -> None:
 
 
 def applicable(settings: Settings) -> dict[str, Any]:
-    """Every setting that has an effect, as nested tables."""
+    """Every setting that has an effect and outlasts one launch, as nested tables."""
     tables = settings.model_dump(exclude_none=True)
-    for key, _ in idle_keys(settings):
+    for key in (*dict(idle_keys(settings)), *HOST_KEYS):
         *parents, last = key.split(".")
         table: Any = tables
         for part in parents:
             table = table[int(part)] if isinstance(table, list) else table.get(part, {})
         table.pop(last, None)
+    if not tables.get("mesh"):
+        tables.pop("mesh", None)
     return {key: tables.pop(key) for key in ("format", "task", "out") if key in tables} | tables
 
 

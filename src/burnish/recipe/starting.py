@@ -47,6 +47,7 @@ def open_run(
     if saved is None:
         state = begin()
         folder.start(recipe, record)
+        folder.check_shared()
         return state
     state = folder.checkpoints.restore(saved, step.initial_state(shapes))
     folder.go_on(recipe, record, saved, logged=state.progress.unreported is None)

@@ -14,6 +14,7 @@ from burnish.data.readers import read_table
 from burnish.data.table import Tally, warn_of_changes
 from burnish.errors import BurnishError
 from burnish.models.model import Model
+from burnish.nn.splitting import check_divides
 from burnish.recipe.assembly import Setup, set_up, starting_model, with_pinned_rewards
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.job import TaskJob
@@ -33,6 +34,7 @@ class TableRunner:
     def training(self, optimizer: optax.GradientTransformation | None) -> Training:
         setup = set_up(with_pinned_rewards(self.recipe), self.inputs)
         setup.task.check_training()
+        check_divides(setup.shapes)
         job = TaskJob(setup)
         self._check_warm_up(job.steps)
         learner = setup.learner(job.steps, optimizer)
@@ -47,6 +49,7 @@ class TableRunner:
 
     def plan(self) -> Plan:
         self._setup.task.check_training()
+        check_divides(self._setup.shapes)
         plan = make_plan(self._setup)
         self._check_warm_up(plan.steps)
         return plan
@@ -61,6 +64,7 @@ class TableRunner:
 
     def evaluate(self) -> Metrics:
         setup = self._setup
+        check_divides(setup.shapes)
         if (dataset := setup.evaluation_data()) is None:
             raise BurnishError("There is nothing to evaluate on. Pass data.eval=FILE, or train with data.eval_share.")
         fixed = setup.task.fixed_models(lambda: starting_model(setup.recipe).load(), evaluating=True)
@@ -71,6 +75,7 @@ class TableRunner:
             cutting = self.recipe.data.model_copy(update={"too_long": "cut"})
             return replace(self, recipe=self.recipe.model_copy(update={"data": cutting})).predict(input)
         setup = self._setup
+        check_divides(setup.shapes)
         table = read_table(input, setup.recipe.data)
         columns = for_prediction(table, setup.task.input_forms, setup.task.forms, setup.recipe.data)
         model, size = self._model(), setup.recipe.eval.batch_size

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import permutations, zip_longest
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,12 @@ from burnish.errors import BurnishError, brief
 from burnish.learner.learner import Learner
 from burnish.learner.patterns import matching
 from burnish.learner.settings import OptimizerSettings
+from burnish.mesh import hosts
+from burnish.mesh.cluster import open_layout, working
+from burnish.mesh.layout import fetch
+from burnish.mesh.settings import MeshSettings
 from burnish.nn.layer import build, tree_of
+from burnish.nn.splitting import check_divides
 from burnish.nn.weights import weights_in_role, weights_of, with_weights
 from burnish.recipe.batches import Batches, EvaluationSet, evaluation_sets
 from burnish.recipe.keys import Keys, flatten
@@ -48,6 +54,7 @@ class TrainerSettings(Settings):
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     data: MixSettings = MixSettings()
+    mesh: MeshSettings = MeshSettings()
     objective: list[ObjectiveSettings]
 
     def idle_keys(self) -> dict[str, str]:
@@ -61,9 +68,9 @@ class Trainer:
 
     Layers of `burnish.nn` that are not yet built take their sizes from each objective's first batch.
 
-    `settings` takes a recipe's keys for `seed`, [train], [checkpoint], `data.mix` and `data.mix_rate`. `eval` is the
-    batches of one evaluation set, or several sets by name. A set is scored by `metrics`, which are functions like a
-    loss, and by the loss of the objective of its name, or else the first.
+    `settings` takes a recipe's keys for `seed`, [train], [checkpoint], [mesh], `data.mix` and `data.mix_rate`. `eval`
+    is the batches of one evaluation set, or several sets by name. A set is scored by `metrics`, which are functions
+    like a loss, and by the loss of the objective of its name, or else the first.
     """
 
     @python_wording()
@@ -91,7 +98,7 @@ class Trainer:
         keys = flatten(settings) | flatten([_keys_of(objective) for objective in objectives], "objective")
         checked = validate(keys, TrainerSettings)
         refuse_idle(checked, keys)
-        given = flatten(applicable(checked))
+        given, self._layout = flatten(applicable(checked)), open_layout(checked.mesh)
         check_selection(checked.train, checked.checkpoint, bool(held_out))
         mixing.check_mix(checked.data, checked.objective)
         steps = _steps(checked.train, data)
@@ -128,17 +135,19 @@ class Trainer:
                 check_same_run(folder, folder.manifest()["settings"], identity, {})
             step = Step(learnings)
             record = record_of(identity, [*given, *found], steps, {})
-            state = open_run(
-                folder,
-                continuing,
-                step,
-                {MODEL: model},
-                lambda: step.initial_state({MODEL: _copied(model)}),
-                tomli_w.dumps(tables),
-                record,
-            )
-            folder.update(owner=(owner := os.urandom(8).hex()))
-        self._owner = owner
+            with working(self._layout):
+                check_divides(model)
+                state = open_run(
+                    folder,
+                    continuing,
+                    step,
+                    {MODEL: model},
+                    lambda: step.initial_state({MODEL: _copied(model)}),
+                    tomli_w.dumps(tables),
+                    record,
+                )
+            self._owner = hosts.gather(os.urandom(8).hex())[0]
+            folder.update(owner=self._owner)
         if not any(isinstance(callback, Progress) for callback in callbacks):
             callbacks = [*callbacks, Progress()]
         self._loop = Loop(job, step, state, Course(steps, checked.train, checked.checkpoint), folder, callbacks)
@@ -151,14 +160,17 @@ class Trainer:
     @property
     def model(self) -> Any:
         """A copy of the model as it is evaluated: with the average of its weights, if one is kept."""
-        return _copied(self._models()[MODEL])
+        with working(self._layout):
+            model = self._models()[MODEL]
+            return _copied(with_weights(model, {name: fetch(weight) for name, weight in weights_of(model).items()}))
 
     @python_wording()
     def run(self, updates: int | None = None) -> Metrics:
         """Makes so many more updates, or all that are left, and gives the last one's metrics."""
         if updates is not None and not (isinstance(updates, int | np.integer) and updates >= 0):
             raise BurnishError(f"run takes a number of updates, or none for all that are left, not {brief(updates)}.")
-        with locked(self._folder.path):
+        with working(self._layout), ExitStack() as held:
+            hosts.on_first(held.enter_context)(locked(self._folder.path))
             if self._folder.manifest().get("owner") != self._owner:
                 raise BurnishError(f"Another Trainer has taken over {self._folder.path} since this one was made.")
             self._check_intact()
@@ -168,7 +180,8 @@ class Trainer:
 
     def evaluate(self) -> Metrics:
         """Scores the model as it is now on the evaluation sets, and changes nothing."""
-        evaluation = self._loop.job.evaluate(self._models())
+        with working(self._layout):
+            evaluation = self._loop.job.evaluate(self._models())
         if evaluation is None:
             raise BurnishError("There is nothing to evaluate on. Give the Trainer `eval`.")
         return evaluation.metrics

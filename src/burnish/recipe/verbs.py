@@ -12,16 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import optax
 
 from burnish.errors import BurnishError
 from burnish.hub import CONFIG
+from burnish.mesh import hosts
+from burnish.mesh.cluster import join, open_layout, working
+from burnish.mesh.layout import Layout, using
+from burnish.mesh.settings import MeshSettings
 from burnish.recipe.control_runner import ControlPlan, ControlRunner
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import Keys, flatten, path_in
 from burnish.recipe.plan import Plan
 from burnish.recipe.reading import Overrides, Source, read_recipe, run_folder_of
-from burnish.recipe.resuming import check_same_run, contents_of, derived_keys, record_of
+from burnish.recipe.resuming import check_same_on_all_hosts, check_same_run, contents_of, derived_keys, record_of
 from burnish.recipe.runner import Runner
 from burnish.recipe.schema import Recipe, applicable, validate
 from burnish.recipe.starting import check_selection, open_run
@@ -29,7 +34,7 @@ from burnish.recipe.table_runner import TableRunner
 from burnish.recipe.trained import Trained, find_trained
 from burnish.tasks.table import TASKS
 from burnish.tasks.task import TaskKind
-from burnish.training.allocator import Trimmer, reusing_memory
+from burnish.training.allocator import reusing_memory
 from burnish.training.events import Callback
 from burnish.training.folder import RECIPE, REPORT, RunFolder
 from burnish.training.loop import Course, Loop
@@ -66,9 +71,11 @@ def train(
     given, inputs = _read(recipe, overrides)
     assert given.out is not None
     folder = RunFolder(Path(given.out))
-    with folder.claimed(resume, overwrite) as continuing:
-        _check_inputs_survive(given, folder)
-        contents = contents_of(_keys(given)) | inputs.digests(_keys(given), given.data, given.data.endless)
+    with working(_layout(given)), folder.claimed(resume, overwrite) as continuing:
+        with hosts.each_alone():
+            _check_inputs_survive(given, folder)
+            contents = contents_of(_keys(given)) | inputs.digests(_keys(given), given.data, given.data.endless)
+        check_same_on_all_hosts(_keys(given), contents)
         settings = given
         if continuing:
             stored = folder.manifest()["settings"]
@@ -79,20 +86,21 @@ def train(
                 had = "its recipe's optimizer" if optimizer else "an optimizer from Python. Pass `optimizer` again"
                 raise BurnishError(f"Cannot resume: the run in {folder.path} has {had}.")
             check_same_run(folder, stored, _keys(settings), contents)
-            places = dict.fromkeys(["out", *contents])
+            places = dict.fromkeys(["out", "mesh.shape", "mesh.layout", *contents])
             if folder.has_model and stored | places == _keys(settings) | places:
                 logger.info("The run in %s has already finished.", folder.path)
                 return Result(folder.path, folder.log.last_metrics())
             if given.data.endless and folder.checkpoints.steps():
                 inputs.check_restartable()
         check_selection(settings.train, settings.checkpoint, settings.evaluates)
-        training = _runner(settings, inputs).training(optimizer)
+        with hosts.each_alone():
+            training = _runner(settings, inputs).training(optimizer)
         settings, step = training.recipe, training.step
         record = record_of(_keys(settings), _keys(given), training.steps, contents)
         record |= {"folder": str(folder.path), "own_optimizer": optimizer is not None}
         course = Course(training.steps, settings.train, settings.checkpoint, settings.eval.at_start)
         state = open_run(folder, continuing, step, training.shapes, training.begin, settings.toml(), record)
-        loop = Loop(training.job, step, state, course, folder, [*training.callbacks, *callbacks, Trimmer()])
+        loop = Loop(training.job, step, state, course, folder, [*training.callbacks, *callbacks])
         loop.run()
     return Result(folder.path, loop.metrics or folder.log.last_metrics())
 
@@ -101,7 +109,20 @@ def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan | ControlPlan
     """What `train` would do. It reads a sample of the data and no weights, and writes nothing."""
     settings, inputs = _read(recipe, overrides)
     check_selection(settings.train, settings.checkpoint, settings.evaluates)
-    return _runner(settings, inputs).plan()
+    with using(Layout.of(settings.mesh, jax.local_device_count() * (settings.mesh.processes or 1))):
+        return _runner(settings, inputs).plan()
+
+
+def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
+    """A run's `stored` mesh is passed over where its devices are not at hand, so that the folder opens anywhere."""
+    mesh = recipe.mesh
+    if "mesh" in TASKS[recipe.task].unused:
+        return Layout.of(mesh, 1)
+    if stored is not None and mesh.shape is not None and mesh.shape == stored.mesh.shape:
+        join(mesh)
+        if Layout.of(mesh, 0).devices not in (1, len(hosts.devices())):
+            mesh = mesh.model_copy(update={"shape": None, "layout": None})
+    return open_layout(mesh)
 
 
 def _runner(recipe: Recipe, inputs: Inputs, trained: Trained | None = None) -> Runner:
@@ -127,12 +148,22 @@ def _check_inputs_survive(recipe: Recipe, folder: RunFolder) -> None:
 
 def evaluate(recipe: Source = None, overrides: Overrides = ()) -> Metrics:
     """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment."""
-    return _open(recipe, overrides).evaluate()
+    runner, layout = _open(recipe, overrides)
+    with working(layout):
+        return runner.evaluate()
 
 
 def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> Iterator[dict[str, Any]]:
     """Streams one prediction for each row of `input`, in order. That is a file, or rows as `data.train` takes them."""
-    return _open(recipe, overrides).predict(input)
+    runner, layout = _open(recipe, overrides)
+    with working(layout):
+        predictions = runner.predict(input)
+
+    def following() -> dict[str, Any] | None:
+        with working(layout):  # Not across the caller's own code, between two rows.
+            return next(predictions, None)
+
+    return iter(following, None)
 
 
 def export(run: PathLike, folder: PathLike, *, step: int | None = None, adapter: bool = False) -> Path:
@@ -153,10 +184,19 @@ def export(run: PathLike, folder: PathLike, *, step: int | None = None, adapter:
     runner = _runner(recipe, Inputs(), find_trained(source, step))
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as staging:
-        runner.export(Path(staging), adapter)
+        with using(_spread(recipe)):
+            runner.export(Path(staging), adapter)
         for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == CONFIG):
             file.rename(target / file.name)
     return target
+
+
+def _spread(recipe: Recipe) -> Layout | None:
+    """Fully sharded over this host's devices, so that none needs the whole model."""
+    devices = jax.local_devices()
+    if "mesh" in TASKS[recipe.task].unused:
+        return None
+    return Layout.of(MeshSettings(shape=f"fsdp:{len(devices)}"), 0).on(devices)
 
 
 def report(*runs: PathLike, output: PathLike | None = None) -> Path:
@@ -180,12 +220,12 @@ def _head(recipe: Recipe) -> str | None:
     return kind.head_for(recipe) if isinstance(kind, TaskKind) else None
 
 
-def _open(recipe: Source, overrides: Overrides) -> Runner:
+def _open(recipe: Source, overrides: Overrides) -> tuple[Runner, Layout]:
     (settings, inputs), folder = _read(recipe, overrides), run_folder_of(recipe)
     if folder is None:
         if not isinstance(recipe, Mapping | None) and (out := RunFolder(Path(settings.out or "."))).holds_run:
             logger.warning("A recipe stands for its starting model. For the trained one, name %s instead.", out.path)
-        return _runner(settings, inputs)
+        return _runner(settings, inputs), _layout(settings)
     stored = read_recipe(recipe)
     if (settings.task != stored.task and _head(settings) != "generation") or _head(settings) != _head(stored):
         raise BurnishError(
@@ -199,4 +239,4 @@ def _open(recipe: Source, overrides: Overrides) -> Runner:
             f"A run folder stands for its own trained model, which began as {own}. "
             f"To use {name} with the run's settings, name {folder.path / RECIPE} in place of the folder."
         )
-    return _runner(settings, inputs, find_trained(folder))
+    return _runner(settings, inputs, find_trained(folder)), _layout(settings, stored)

@@ -14,9 +14,11 @@ from burnish.data.packing import Example, Ladder, pack, power_of_two, unpack
 from burnish.data.table import Row
 from burnish.data.tokenizer import Tokenizer
 from burnish.errors import BurnishError, listing, suggest
+from burnish.mesh.layout import ways
 from burnish.models.loading import open_pretrained
 from burnish.models.model import Model, SequenceHead, outputs
-from burnish.nn.weights import bytes_in
+from burnish.nn.splitting import bytes_a_device
+from burnish.nn.weights import weights_of
 from burnish.rl.rewards import Completions, Scores
 from burnish.rl.settings import RewardSettings
 
@@ -40,11 +42,13 @@ def text_logits(
     model: Model[SequenceHead], examples: Sequence[Example], budget: int
 ) -> Float[np.ndarray, "text label"]:
     longest = max(64, power_of_two(max(len(example.ids) for example in examples)))
-    batches = pack(examples, Ladder.fit(longest, max(1, budget // 4), budget))
+    batches = pack(examples, Ladder.fit(longest, max(1, budget // 4) * ways("batch"), budget))
     return np.stack(unpack(batches, [outputs(model, batch) for batch in batches]))[:, 0]
 
 
 class ClassifierReward:
+    on_devices = True
+
     def __init__(self, settings: RewardSettings, budget: int) -> None:
         assert settings.classifier is not None
         self.settings = settings
@@ -52,7 +56,7 @@ class ClassifierReward:
         self.labels = self.pretrained.config.labels
         usual = self.pretrained.config.get(READS_PROMPT, False)
         self.include_prompt = usual if settings.include_prompt is None else settings.include_prompt
-        self.budget, self.memory = budget, bytes_in(self.pretrained.shapes)
+        self.budget, self.memory = budget, bytes_a_device(weights_of(self.pretrained.shapes), self.pretrained.shapes)
         if settings.label is not None:
             self._label_index(settings.label, "reward.label")
         elif settings.label_column is None and len(self.labels) > 1:

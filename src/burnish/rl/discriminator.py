@@ -34,6 +34,7 @@ class Discriminator:
     longest: int
     """The most tokens in a sample. Real texts are cut to it, or their length would give them away."""
     memory: int = 0
+    on_devices: bool = True
 
     def check(self, rows: Sequence[Row]) -> None:
         return

@@ -16,7 +16,7 @@ _ROLES = ("prompts", "completions")
 
 
 class FunctionReward:
-    memory = 0
+    memory, on_devices = 0, False
 
     def __init__(self, name: str, function: Callable[..., Any], timeout: float | None = None) -> None:
         self.name, self.function, self.timeout = name, function, timeout

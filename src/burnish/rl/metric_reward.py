@@ -45,6 +45,7 @@ class MetricReward:
     pattern: str | None
     longest: int
     memory: int = 0
+    on_devices: bool = False
 
     def check(self, rows: Sequence[Row]) -> None:
         return

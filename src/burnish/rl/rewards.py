@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from burnish.data.packing import Ladder
 from burnish.data.table import Row
 from burnish.data.tokenizer import Ids
 from burnish.errors import BurnishError, brief
+from burnish.mesh import hosts
 from burnish.training.state import Metrics, Models
 
 
@@ -32,6 +33,15 @@ class Completions:
     models: Models = field(default_factory=dict)
     ladder: Ladder | None = None
     """With `models`, what a learnt reward needs."""
+    group: int = 1
+    """So many in a row have one prompt."""
+
+    def own_share(self) -> "Completions":
+        """The whole groups that this host scores."""
+        groups = hosts.own_share(len(self.texts) // self.group)
+        own = slice(groups.start * self.group, groups.stop * self.group)
+        listed = ("prompts", "texts", "rows", "references", "prompt_ids", "ids")
+        return replace(self, **{name: getattr(self, name)[own] for name in listed})
 
 
 class Scores(NamedTuple):
@@ -44,7 +54,11 @@ class Scores(NamedTuple):
 class Scorer(Protocol):
     @property
     def memory(self) -> int:
-        """The bytes of any model that it keeps."""
+        """The bytes, on each device, of any model that it keeps."""
+
+    @property
+    def on_devices(self) -> bool:
+        """Whether the mesh splits its work. Otherwise each host calls it on its own share of the completions."""
 
     def check(self, rows: Sequence[Row]) -> None:
         """Refuses, before training, rows that could not be scored."""
@@ -74,14 +88,27 @@ def score(rewards: Sequence[Reward], completions: Completions) -> Scored:
     total, parts, costs, by_token = np.zeros(len(completions.texts)), {}, {}, dict[int, np.ndarray]()
     for reward in rewards:
         started = time.monotonic()
-        scores = reward.scorer(completions)
-        values = _checked(reward.name, scores.values, completions)
+        values, truncated = (_scored if reward.scorer.on_devices else _scored_by_hosts)(reward, completions)
         parts[reward.name] = np.array([value.sum() for value in values])
         total += reward.weight * parts[reward.name]
         by_token |= {at: by_token.get(at, 0) + reward.weight * value for at, value in enumerate(values) if value.ndim}
         costs[f"reward_seconds/{reward.name}"] = round(time.monotonic() - started, 4)
-        costs[f"reward_truncated/{reward.name}"] = scores.truncated
+        costs[f"reward_truncated/{reward.name}"] = truncated
     return Scored(total, parts, costs, by_token)
+
+
+def _scored(reward: Reward, completions: Completions) -> tuple[list[np.ndarray], int]:
+    scores = reward.scorer(completions)
+    with hosts.each_alone():
+        return _checked(reward.name, scores.values, completions), scores.truncated
+
+
+def _scored_by_hosts(reward: Reward, completions: Completions) -> tuple[list[np.ndarray], int]:
+    own = completions.own_share()
+    with hosts.each_alone():
+        values, truncated = _scored(reward, own) if own.texts else ([], 0)
+    shares = hosts.gather([[value.tolist() for value in values], truncated])
+    return [np.array(value) for some, _ in shares for value in some], sum(count for _, count in shares)
 
 
 def _checked(name: str, values: Any, completions: Completions) -> list[np.ndarray]:

@@ -121,7 +121,7 @@ def roll_out(
     texts, size = tokenizer.decode_completions(ids), len(ids) // len(prompts)
     prompt_ids, given, rows, references = zip(*(prompt for prompt in prompts for _ in range(size)), strict=True)
     scored = score(
-        rewards, Completions(given, texts, rows, references, prompt_ids, ids, tokenizer.spell, models, ladder)
+        rewards, Completions(given, texts, rows, references, prompt_ids, ids, tokenizer.spell, models, ladder, size)
     )
     completions = [
         Completion(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from burnish.data.packing import Batch, unpack_tokens
 from burnish.decoding.sampling import Sampling
 from burnish.losses import Weighted, cross_entropy, discounted_returns, entropy, kl_divergence, ppo
 from burnish.losses.vocabulary import vocabulary_loss
+from burnish.mesh.layout import compiled
 from burnish.rl.policy_loss import reference_of
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.rl.settings import PolicySettings
@@ -54,7 +54,7 @@ class PpoLoss:
         return token["weights"] * losses, reported
 
 
-@eqx.filter_jit
+@compiled
 def _survey(loss: PpoLoss, models: Models, batch: Batch, penalised: bool) -> Float[Array, "row time 3"]:
     """Each token's value, its log-ratio to the reference, and the exact KL there."""
     model, temperature = models[MODEL], loss.sampling.temperature

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from burnish.data.packing import Batch, unpack_tokens
 from burnish.data.tokenizer import Tokenizer
 from burnish.losses import Weighted, cross_entropy
 from burnish.losses.vocabulary import Projection, vocabulary_loss
+from burnish.mesh.layout import compiled
 from burnish.models.model import Model, PretrainingHead
 from burnish.training.state import MODEL, Models
 
@@ -48,12 +48,12 @@ class MaskLoss:
         return losses.total, {"right": right.astype(jnp.float32)}
 
 
-@eqx.filter_jit
+@compiled
 def _states(model: Model, batch: Batch) -> Array:
     return model.body(batch.tokens)
 
 
-@eqx.filter_jit
+@compiled
 def _top(model: Model, states: np.ndarray) -> tuple[Array, Array]:
     return jax.lax.top_k(jax.nn.softmax(_projection(model, jnp.asarray(states)).logits()), _CANDIDATES)
 

@@ -185,10 +185,10 @@ class RewardTuning(Generating):
     def sketch(self, draw: Draw) -> list[Update]:
         return [self.updates.sketch(draw)]
 
-    def preparation_memory(self, shapes: Model, longest: Record) -> tuple[int, int]:
-        samples = self.group_size + (self.policy.method == "self-critical")
-        working = self.decoder.working_memory(shapes, self.rows_per_update, samples, len(longest["prompt"]))
-        return sum(reward.scorer.memory for reward in self.rewards), working
+    def preparation(self, longest: Record) -> tuple[int, tuple[int, int]]:
+        rows = self.rows_per_update * (self.group_size + (self.policy.method == "self-critical"))
+        places = len(longest["prompt"]) + self.decoder.max_new_tokens
+        return sum(reward.scorer.memory for reward in self.rewards), (rows, places)
 
     def encoding_settings(self) -> Any:
         limits = [decoder.max_new_tokens for decoder in (self.decoder, self.eval_decoder)]

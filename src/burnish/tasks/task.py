@@ -79,9 +79,9 @@ class Task(Protocol):
     def prepare(self, state: State, draw: Draw) -> Round:
         return Round(self.sketch(draw))
 
-    def preparation_memory(self, shapes: Model, longest: Record) -> tuple[int, int]:
-        """The bytes of the further models that `prepare` keeps, and the bytes that it works in."""
-        return 0, 0
+    def preparation(self, longest: Record) -> tuple[int, tuple[int, int]]:
+        """The bytes of the further models that `prepare` keeps, and the rows and tokens that it decodes."""
+        return 0, (0, 0)
 
     def evaluate(self, models: Models, dataset: Dataset, ladder: Ladder) -> Evaluation: ...
 

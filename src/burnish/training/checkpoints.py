@@ -20,6 +20,8 @@ from typing import Any
 import jax
 
 from burnish.errors import BurnishError, differences
+from burnish.mesh import hosts
+from burnish.nn.splitting import placed
 from burnish.nn.weights import Weights, weights_of, with_weights
 from burnish.training.retention import kept_steps
 from burnish.training.settings import CheckpointSettings
@@ -105,17 +107,18 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise self._failure(partial, error) from error
         worker = ThreadPoolExecutor(1, SAVING_THREAD)
-        self._writing = worker.submit(self._finish, partial, seal, settings)
+        self._writing = worker.submit(self._finish, partial, seal, settings, hosts.index() == 0)
         worker.shutdown(wait=False)
 
     def wait(self) -> None:
         """Returns when the last save is whole, and raises if it failed."""
         writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
+        with hosts.each_alone():
+            if writing is not None:
+                writing.result()
 
     def check(self) -> None:
-        """Raises if a save has failed, without waiting for one."""
+        """Raises if a save has failed, without waiting for one. A host calls it alone."""
         if self._writing is not None and self._writing.done():
             self.wait()
 
@@ -143,7 +146,7 @@ class Checkpoints:
     def exported_model(self, step: int, like: Any, model: str = MODEL) -> Any:
         """The model of a checkpoint as it would be exported: with the average of its weights, if one was kept."""
         stored, prefix = self._seal(step)["arrays"], f"models/{model}/"
-        weights = weights_of(like)
+        weights = weights_of(placed(like))
         own = {name: each for name, each in stored.items() if name.startswith(prefix)}
         self._compare(step, own, {prefix + name: weight for name, weight in weights.items()})
         averaged = stored if model == MODEL else ()
@@ -175,9 +178,12 @@ class Checkpoints:
         if differing := differences(stored, _signature(arrays)):
             raise BurnishError(f"{self.folder(step)} belongs to another model or optimizer: {differing}.")
 
-    def _finish(self, partial: Path, seal: dict[str, Any], settings: CheckpointSettings) -> None:
+    def _finish(self, partial: Path, seal: dict[str, Any], settings: CheckpointSettings, seals: bool) -> None:
+        """Every host has written its shards when Orbax returns. One of them then `seals` the whole."""
         try:
             self._orbax.wait_until_finished()
+            if not seals:
+                return
             files = [file for file in partial.rglob("*") if file.is_file()]
             seal["files"] = {
                 file.relative_to(partial).as_posix(): [file.stat().st_size, _checksum(file)] for file in files

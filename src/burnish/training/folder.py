@@ -9,6 +9,7 @@ from typing import Any
 
 from burnish.errors import BurnishError, listing
 from burnish.hub import CONFIG
+from burnish.mesh import hosts
 from burnish.training.checkpoints import Checkpoints
 from burnish.training.files import write_whole
 from burnish.training.lock import locked
@@ -64,19 +65,30 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise BurnishError(f"The output folder {self.path} is a file. Choose another with out=FOLDER.")
         with ExitStack() as self._locks:
-            self._locked = self.holds_run
-            if self._locked:
-                task = self.manifest()["settings"].get("task", "a model from Python")
-                self._locks.enter_context(locked(self.path))
-                if not (resume or overwrite):
-                    raise BurnishError(
-                        f"{self.path} holds another run, of {task}. Continue it with --resume, replace it with "
-                        "--overwrite, or choose another folder with out=FOLDER."
-                    )
-            else:
-                self._refuse_foreign_files()
-            yield self._locked and resume
+            self._claim(resume or overwrite)
+            yield hosts.gather(self._locked)[0] and resume
 
+    @hosts.on_first
+    def _claim(self, may_hold_run: bool) -> None:
+        assert self._locks is not None
+        self._locked = self.holds_run
+        if not self._locked:
+            self._refuse_foreign_files()
+            return
+        task = self.manifest()["settings"].get("task", "a model from Python")
+        self._locks.enter_context(locked(self.path))
+        if not may_hold_run:
+            raise BurnishError(
+                f"{self.path} holds another run, of {task}. Continue it with --resume, replace it with "
+                "--overwrite, or choose another folder with out=FOLDER."
+            )
+
+    def check_shared(self) -> None:
+        with hosts.each_alone():
+            if not self.holds_run:
+                raise BurnishError(f"This host cannot see the run in {self.path}. All hosts must share that folder.")
+
+    @hosts.on_first
     def start(self, recipe: str, record: dict[str, Any]) -> None:
         """Begins a new run, in place of any earlier one. `record` is what a resumed run is compared with."""
         assert self._locks is not None
@@ -95,6 +107,7 @@ class RunFolder:
         write_whole(self.path / MANIFEST, json.dumps(manifest, indent=1))
         write_whole(self.path / RECIPE, recipe)
 
+    @hosts.on_first
     def go_on(self, recipe: str, record: dict[str, Any], step: int, logged: bool) -> None:
         """Takes the run back to the checkpoint of `step`, whose own line may not have been `logged` yet."""
         self.checkpoints.rewind(step)
@@ -104,34 +117,41 @@ class RunFolder:
         write_whole(self.path / RECIPE, recipe)
         self.log.rewind(step if logged else step - 1)
 
+    @hosts.on_first
     def update(self, **changes: Any) -> None:
         write_whole(self.path / MANIFEST, json.dumps(self.manifest() | changes, indent=1))
 
     def finish(self, step: int, exported_step: int, export: Callable[[Path], None]) -> None:
         """Exports beside the model folder, and moves the files in only once that has succeeded."""
-        staging, target = self.path / _STAGING, self.path / MODEL_FOLDER
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
+        staging, target, first = self.path / _STAGING, self.path / MODEL_FOLDER, hosts.index() == 0
+        hosts.on_first(shutil.rmtree)(staging, ignore_errors=True)
         try:
+            hosts.on_first(staging.mkdir)()
             export(staging)
-            self._remove_model()
-            # The config comes last, since it is what marks a folder as a model.
-            names = sorted(
-                (str(file.relative_to(staging)) for file in staging.rglob("*") if file.is_file()), key=CONFIG.__eq__
-            )
-            self.update(model_files=names)
-            for name in names:
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(staging / name, target / name)
+            self._install(staging, target)
         except OSError as error:
             raise BurnishError(
                 f"Cannot write {target}: {error.strerror or error}. Mend that, then use --resume."
             ) from error
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            if first:
+                shutil.rmtree(staging, ignore_errors=True)
         self.write_report()
         self.update(finished=step, exported=exported_step)
 
+    @hosts.on_first
+    def _install(self, staging: Path, target: Path) -> None:
+        self._remove_model()
+        # The config comes last, since it is what marks a folder as a model.
+        names = sorted(
+            (str(file.relative_to(staging)) for file in staging.rglob("*") if file.is_file()), key=CONFIG.__eq__
+        )
+        self.update(model_files=names)
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(staging / name, target / name)
+
+    @hosts.on_first
     def write_report(self) -> None:
         self.log.close()
         write_report([self.path], self.path / REPORT)

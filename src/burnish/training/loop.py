@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.errors import BurnishError, Interrupted, listing, suggest
+from burnish.mesh import hosts
 from burnish.nn.weights import weights_of, with_weights
+from burnish.training.allocator import Trimmer
 from burnish.training.events import Callback, Event
 from burnish.training.folder import RunFolder
 from burnish.training.settings import CheckpointSettings, TrainSettings
@@ -33,7 +35,7 @@ class Loop:
         self, job: Job, step: Step, state: State, course: Course, folder: RunFolder, callbacks: Sequence[Callback] = ()
     ) -> None:
         self.job, self.step, self.state, self.course, self.folder = job, step, state, course, folder
-        self.callbacks = [folder.log, *callbacks]
+        self.callbacks = [*([folder.log, *callbacks] if hosts.index() == 0 else []), Trimmer()]
         self.metrics: Metrics = {}
         self._stop = StopRequests()
         self._saved, self._saved_at = state, state.progress.seconds
@@ -65,7 +67,8 @@ class Loop:
             except (Exception, Interrupted) as error:
                 if isinstance(error, Interrupted) and error.signal == signal.SIGINT:
                     logger.info("Saving. A second Ctrl-C abandons this save, and keeps the earlier ones.")
-                self._rescue()
+                if isinstance(error, Interrupted) or hosts.all_know(error):
+                    self._rescue()
                 raise
 
     def _catch_up(self) -> None:
@@ -98,7 +101,9 @@ class Loop:
                 logger.warning("Update %d was skipped: %s.", number, fault)
             else:
                 logger.warning("Step %d skipped %d of its %d updates: %s.", number, metrics["skipped"], made, fault)
-            if progress.skipped_in_row >= train.max_skipped:
+        with hosts.each_alone():
+            self.folder.checkpoints.check()
+            if fault and progress.skipped_in_row >= train.max_skipped:
                 raise BurnishError(
                     f"Stopped after {progress.skipped_in_row} skipped updates in a row: {fault}. The weights are those "
                     "of the last good update. To go on with other data or a lower rate, start from its export."
@@ -106,7 +111,6 @@ class Loop:
         overdue = 0 < checkpoint.every_minutes * 60 <= progress.seconds - self._saved_at
         if overdue or _due(number, checkpoint.every) or progress.best_step == number:
             self._save()
-        self.folder.checkpoints.check()
 
     def _count(self, state: State, prepared: Round, outcomes: Sequence[Outcome], seconds: float) -> Metrics:
         """Moves the state on by one round, and gives that round's metrics."""
@@ -145,13 +149,14 @@ class Loop:
                 self._rank(evaluation.metrics)
                 metrics = metrics | {f"eval/{name}": value for name, value in evaluation.metrics.items()}
                 stamped += [{"step": step, "split": "eval"} | sample for sample in evaluation.samples]
-        self._note(unreported=None, seconds=round(time.monotonic() - self._origin, 3))
+        self._note(unreported=None, seconds=hosts.gather(round(time.monotonic() - self._origin, 3))[0])
         if metrics:
             self.metrics = {"step": step, "seconds": self.state.progress.seconds} | metrics
             logged = bool(evaluate or tensors or metrics["skipped"] or _due(step, self.course.train.log_every))
             event = Event(step, self.course.steps, self.metrics, stamped, logged, tensors or {})
-            for callback in self.callbacks:
-                callback(event)
+            with hosts.each_alone():
+                for callback in self.callbacks:
+                    callback(event)
 
     def _rank(self, scores: Metrics) -> None:
         settings, progress = self.course.checkpoint, self.state.progress
@@ -173,7 +178,7 @@ class Loop:
 
     def _save(self) -> None:
         if self.state is not self._saved and self.state.step:
-            self.folder.log.flush()
+            hosts.on_first(self.folder.log.flush)()
             averaged = self.step.averaged(self.state).get(MODEL, {})
             self._saved, self._saved_at = self.state, self.state.progress.seconds
             self.folder.checkpoints.save(self.state, averaged, self.job.describe, self.course.checkpoint)
@@ -209,14 +214,14 @@ class Loop:
     def _rescue(self) -> None:
         """Saves what a failure or a signal left whole. A failure to do so must not hide the first one."""
         try:
-            if self.step.intact(self.state) and self.folder.log.healthy:
+            if all(hosts.gather(self.step.intact(self.state) and self.folder.log.healthy)):
                 self._save()
             self.folder.checkpoints.wait()
         except (BurnishError, OSError) as error:
             logger.warning("%s", error)
         if steps := self.folder.checkpoints.steps():
             logger.info("The run is saved at step %d. Continue it with --resume.", steps[-1])
-        with suppress(OSError):
+        with suppress(OSError, BurnishError):
             self.folder.write_report()
 
 

@@ -7,12 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from burnish.errors import Interrupted
+from burnish.mesh import hosts
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequests:
-    """Within `watching`, a signal waits for the next `interruptible` block. A second Ctrl-C does not wait."""
+    """Within `watching`, a signal waits for the next `interruptible` block. A second Ctrl-C does not wait.
+
+    Several hosts stop together, at the start of such a block, whichever of them had the signal.
+    """
 
     def __init__(self) -> None:
         self._pending: int | None = None
@@ -32,7 +36,7 @@ class StopRequests:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """For work that only reads the state, and so can be dropped anywhere."""
-        self._at_once = True
+        self._at_once = hosts.count() == 1
         try:
             self.check()
             yield
@@ -40,8 +44,8 @@ class StopRequests:
             self._at_once = False
 
     def check(self) -> None:
-        if self._pending is not None:
-            raise Interrupted(self._pending)
+        for number in filter(None, hosts.gather(self._pending)):
+            raise Interrupted(number)
 
     def _receive(self, number: int, _: Any) -> None:
         # Schedulers send SIGTERM to a process and again to its group, which must not cut the save short.

@@ -19,6 +19,8 @@ from jaxtyping import Array
 
 from burnish.learner.learner import Learner
 from burnish.losses import Weighted
+from burnish.mesh.layout import active, compiled, fetch, named, whole
+from burnish.nn.splitting import map_by_dims, placed, placed_like
 from burnish.nn.weights import Weights, bytes_in, weights_of, with_weights
 from burnish.training.state import MODEL, Loss, Measured, Metrics, Models, State, Update
 
@@ -38,7 +40,7 @@ class Outcome:
     metrics: Metrics
     fault: str | None = None
     """Why the update was skipped, if it was. Of a stack, the first that was."""
-    tensors: Mapping[str, Array] = field(default_factory=dict)
+    tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     updates: int = 1
     skipped: int = 0
     empty: bool = False
@@ -57,11 +59,13 @@ class Step:
 
     def initial_state(self, models: Models) -> State:
         """The models' weights may be shapes, as for a state that is about to be restored."""
-        learners = {}
+        models, learners = {name: placed(model) for name, model in models.items()}, {}
         for name, each in self.learnings.items():
-            weights = _trainable(each, models)
+            weights, init = _trainable(each, models), each.learner.init
             abstract = any(isinstance(weight, jax.ShapeDtypeStruct) for weight in weights.values())
-            learners[name] = jax.eval_shape(each.learner.init, weights) if abstract else each.learner.init(weights)
+            learners[name] = placed_like(
+                jax.eval_shape(init, weights) if abstract else init(weights), models[each.model]
+            )
         return State(0, models, learners)
 
     def __call__(self, state: State, update: Update, inspect: bool = False) -> tuple[State, Outcome]:
@@ -80,7 +84,7 @@ class Step:
             np.int32(state.step),
         )
         final = _final_gradients(learning.learner, update.only, *arguments) if inspect else {}
-        weights, learner_state, reported = _apply(learning.learner, update.only, *arguments)
+        weights, learner_state, reported = _apply(learning.learner, update.only, _places(arguments[1:3]), *arguments)
         if self._untrained and not reported["skipped"]:
             weights = weights | self._untrained
         return self._conclude(state, update, weights, learner_state, terms, reported, final)
@@ -128,8 +132,8 @@ class Step:
         metrics = means(terms)
         metrics["loss"] = sum(factor * metrics.get(name, 0.0) for name, factor in update.coefficients.items())
         metrics |= {name: float(values.mean()) for name, values in statistics.items()}
-        tensors = {f"gradients/{name}": gradient for name, gradient in final.items()}
-        tensors |= {f"weights/{name}": weights[name] for name in final}
+        tensors = {f"gradients/{name}": fetch(gradient) for name, gradient in final.items()}
+        tensors |= {f"weights/{name}": fetch(weights[name]) for name in final}
         return state, Outcome(metrics, fault, tensors, len(bad), len(skipped))
 
     def gradient(self, state: State, update: Update) -> tuple[Weights | None, dict[str, Weighted]]:
@@ -227,12 +231,12 @@ def _measured(loss: Loss, models: Models, batch: Any) -> Measured:
     return result if isinstance(result, Measured) else Measured(result, {})
 
 
-@eqx.filter_jit
+@compiled
 def _terms(loss: Loss, models: Models, batch: Any) -> Mapping[str, Weighted]:
     return _measured(loss, models, batch).terms
 
 
-@eqx.filter_jit
+@compiled
 def _term_weights(loss: Loss, models: Models, batch: Any) -> dict[str, Array]:
     # A weight depends on the batch alone, so the compiler drops the forward pass.
     return {name: term.weight for name, term in _measured(loss, models, batch).terms.items()}
@@ -248,7 +252,9 @@ def _add_gradient(kept: Any, buffer: Weights) -> tuple[Weights, Measured]:
 
     every = weights_of(models[name])
     gradients, measured = jax.grad(objective, has_aux=True)({weight: every[weight] for weight in buffer})
-    return jax.tree.map(lambda old, new: jnp.where(first, 0.0, old) + new, buffer, gradients), measured
+    summed = jax.tree.map(lambda old, new: jnp.where(first, 0.0, old) + new, buffer, gradients)
+    split = partial(map_by_dims, lambda array, dims: named(array, *dims), model=models[name])
+    return split(summed), Measured(whole(measured.terms), split(measured.statistics))
 
 
 _accumulate = eqx.filter_jit(_add_gradient, donate="all-except-first")
@@ -279,12 +285,26 @@ def _scan(kept: Any, weights: Weights, state: Any) -> tuple[Weights, Any, Mappin
     return weights, state, terms, reported
 
 
+def _places(tree: Any) -> tuple[Any, ...] | None:
+    return tuple(leaf.sharding for leaf in jax.tree.leaves(tree)) if active() else None
+
+
 # JAX pairs donated arrays with results in order, so weights come before state on both sides. Otherwise all are copied.
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(4, 5))
 def _apply(
-    learner: Learner, only: frozenset[str] | None, gradients: Weights, weights: Weights, state: Any, step: Array
+    learner: Learner,
+    only: frozenset[str] | None,
+    places: Any,
+    gradients: Weights,
+    weights: Weights,
+    state: Any,
+    step: Array,
 ) -> tuple[Weights, Any, dict[str, Array]]:
-    return learner.update(gradients, state, weights, step, only)
+    weights, state, reported = learner.update(gradients, state, weights, step, only)
+    if places:  # Left to itself, the partitioner may move a result, and the next call would compile again.
+        pinned = jax.tree.unflatten(jax.tree.structure((weights, state)), places)
+        weights, state = jax.lax.with_sharding_constraint((weights, state), pinned)
+    return weights, state, whole(reported)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from burnish.data.packing import Batch
 from burnish.losses import Weighted, contrastive
+from burnish.mesh.layout import compiled
 from burnish.models.embedding import EmbeddingHead, Side, Similarity, Vectors, unit
 from burnish.models.model import Model
 from burnish.nn.noise import fold, uniform
@@ -117,7 +117,7 @@ def _pull(values: Any, gradients: Any) -> Float[Array, ""]:
     return sum((jnp.vdot(value - jax.lax.stop_gradient(value), each) for value, each in pairs), jnp.zeros(()))
 
 
-@eqx.filter_jit
+@compiled
 def _embed(model: Model[EmbeddingHead], batch: Batch, side: Side) -> Vectors:
     return model.head(model.body, batch, side)
 
@@ -130,7 +130,7 @@ def embed(model: Model[EmbeddingHead], parts: Sequence[Part], count: int) -> np.
     return vectors
 
 
-@eqx.filter_jit
+@compiled
 def _gradients(contrast: Contrast, inputs: tuple[Similarity, Any], pairing: Pairing) -> Any:
     def total(inputs: tuple[Similarity, Vectors]) -> tuple[Array, Weighted]:
         loss = contrast(*inputs, pairing)

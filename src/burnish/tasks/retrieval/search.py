@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from burnish.mesh.layout import compiled
 from burnish.models.embedding import Similarity
 from burnish.tasks.retrieval.pairs import Marks, is_among, pair_marks
 from burnish.training.state import Metrics
@@ -16,7 +16,7 @@ QUERIES_AT_ONCE, REPLIES_AT_ONCE = 32, 1024
 _DEPTHS = (1, 2, 5, 10, 100)
 
 
-@eqx.filter_jit
+@compiled
 def _scores(similarity: Similarity, queries: Vectors, replies: Vectors) -> Array:
     return similarity(queries, replies)  # type: ignore[arg-type]
 

@@ -1,0 +1,101 @@
+"""Joining the other processes of a run, and noticing when one is gone."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+
+import jax
+import jax.extend.backend
+
+from burnish.errors import BurnishError, HostLost
+from burnish.mesh import hosts
+from burnish.mesh.layout import Layout, using
+from burnish.mesh.settings import MeshSettings
+
+_SILENT_SECONDS = 30
+# Unlike SLURM_NTASKS, the first is set by srun only, and not for a batch script's own commands.
+_LAUNCHED = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_CUT_OFF = re.compile(r"gloo|nccl|UNAVAILABLE|DEADLINE_EXCEEDED|coordination service", re.IGNORECASE)
+
+
+def open_layout(settings: MeshSettings) -> Layout:
+    """Joins the other hosts, if there are any, and lays the mesh over the devices of all."""
+    join(settings)
+    devices = hosts.devices()
+    layout = Layout.of(settings, len(devices))
+    return layout if layout.devices == hosts.count() == 1 else layout.on(devices)
+
+
+@contextmanager
+def working(layout: Layout) -> Iterator[None]:
+    try:
+        with using(layout):
+            yield
+    except (RuntimeError, ValueError) as error:
+        if hosts.count() == 1 or isinstance(error, BurnishError) or not _CUT_OFF.search(str(error)):
+            raise
+        raise HostLost(
+            "Lost contact with another host, which has died or stopped. Its own output may say why. "
+            "A run goes on from its last checkpoint with --resume."
+        ) from error
+
+
+def join(settings: MeshSettings) -> None:
+    coordinator, processes, own = given = settings.coordinator, settings.processes, settings.process_id
+    if processes is not None and own is not None and own >= processes:
+        raise BurnishError(
+            f"mesh.process_id is {own}, but {processes} processes have the numbers 0 to {processes - 1}."
+        )
+    if coordinator is not None and not re.fullmatch(r".+:\d{1,5}", coordinator):
+        raise BurnishError(f'mesh.coordinator is "{coordinator}", but should be HOST:PORT.')
+    asked = any(each is not None for each in given) or any(os.environ.get(name, "1") != "1" for name in _LAUNCHED)
+    if jax.distributed.is_initialized() or processes == 1 or not (asked or find_spec("libtpu")):
+        return
+    loopback = coordinator is not None and _is_loopback(coordinator.rpartition(":")[0])
+    # JAX would take SIGTERM for itself, where a run must save and stop.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            *given,
+            cluster_detection_method=None if None in given else "deactivate",
+            coordinator_bind_address=coordinator if loopback else None,
+            heartbeat_timeout_seconds=_SILENT_SECONDS,
+            shutdown_timeout_seconds=_SILENT_SECONDS,
+        )
+    except ValueError:
+        if asked:
+            raise BurnishError(
+                "Several hosts need mesh.coordinator, mesh.processes and mesh.process_id, unless SLURM or Open MPI "
+                "gives them. Set all three, or mesh.processes=1 to run alone."
+            ) from None
+    except RuntimeError as error:
+        if asked:
+            raise BurnishError(
+                f"Cannot join the other hosts: {error} From Python, call Burnish before anything else that uses JAX."
+            ) from error
+    if loopback:
+        assert coordinator is not None
+        _keep_collectives_on(coordinator.rpartition(":")[0].strip("[]"))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _keep_collectives_on(address: str) -> None:
+    """The CPU's collectives listen at the machine's outward address, and JAX has no public way to give another."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    assert distributed.global_state.client is not None
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    jax.extend.backend.register_backend_factory(
+        "cpu", partial(xla_bridge.make_cpu_client, collectives), fail_quietly=False
+    )

@@ -1,0 +1,146 @@
+"""From logical dimensions to the axes of a mesh.
+
+Model code names dimensions and never an axis. Where no layout is active, everything stays on one device.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike
+
+from burnish.errors import BurnishError
+from burnish.mesh.settings import Dim, MeshSettings, Name, axes_by_dimension, axis_sizes
+
+logger = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Axes = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizes: tuple[tuple[str, int], ...]
+    rules: tuple[tuple[Name, Axes], ...]
+    mesh: Mesh | None = None
+    """None in a plan, which needs no devices."""
+
+    @staticmethod
+    def of(settings: MeshSettings, devices: int) -> "Layout":
+        sizes = axis_sizes(f"data:{devices}" if settings.shape is None else settings.shape)
+        rules = axes_by_dimension(settings.layout, sizes)
+        for axis, size in sizes.items():
+            if size > 1 and not any(axis in axes for axes in rules.values()):
+                logger.warning('mesh.layout splits nothing on the axis "%s", so its devices repeat the work.', axis)
+        return Layout(tuple(sizes.items()), tuple(rules.items()))
+
+    @property
+    def devices(self) -> int:
+        return self.size_of(tuple(dict(self.sizes)))
+
+    def __str__(self) -> str:
+        return ";".join(f"{axis}:{size}" for axis, size in self.sizes)
+
+    def on(self, devices: Sequence[jax.Device]) -> "Layout":
+        if self.devices != len(devices):
+            raise BurnishError(
+                f'mesh.shape "{self}" needs {self.devices} devices, but JAX has {len(devices)}. '
+                "Change its sizes, or unset it with mesh.shape= to use them all."
+            )
+        names, shape = zip(*self.sizes, strict=True)
+        if devices[0].platform == "tpu":  # Neighbours on an axis are then neighbours on the wires.
+            return replace(self, mesh=jax.make_mesh(shape, names, (AxisType.Auto,) * len(names), devices=devices))
+        return replace(self, mesh=Mesh(np.array(devices).reshape(shape), names, (AxisType.Auto,) * len(names)))
+
+    def axes(self, dim: Dim) -> Axes:
+        return next((axes for name, axes in self.rules if name == dim), ())
+
+    def size_of(self, axes: Axes) -> int:
+        return math.prod(size for axis, size in self.sizes if axis in axes)
+
+    def split(self, dims: Sequence[Dim], shape: Sequence[int]) -> list[Axes]:
+        """Each dimension's axes. One that they do not divide stays whole, and a vocabulary hands them to "embed"."""
+        wanted = [self.axes(dim) for dim in dims]
+        if "vocab" in dims and "embed" in dims and shape[dims.index("vocab")] % self.size_of(self.axes("vocab")):
+            both = (*self.axes("vocab"), *self.axes("embed"))
+            if not shape[dims.index("embed")] % self.size_of(both):
+                wanted[dims.index("embed")] = both
+        return [() if size % self.size_of(axes) else axes for axes, size in zip(wanted, shape, strict=True)]
+
+    def shard_shape(self, dims: Sequence[Dim], shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(size // self.size_of(axes) for size, axes in zip(shape, self.split(dims, shape), strict=True))
+
+
+# Unlike a variable of Python's, this is part of the key of JAX's caches, so no trace of another layout is reused.
+_active: Any = jax.make_user_context(None)
+
+
+def active() -> Layout | None:
+    return _active.value
+
+
+def using(layout: Layout | None) -> AbstractContextManager[None]:
+    return _active(layout if layout and layout.devices > 1 else None)
+
+
+def ways(dim: Dim) -> int:
+    """Into how many parts the active layout splits a dimension."""
+    return layout.size_of(layout.axes(dim)) if (layout := active()) else 1
+
+
+def sharding(dims: Sequence[Dim], shape: Sequence[int]) -> NamedSharding | None:
+    if (layout := active()) is None or layout.mesh is None:
+        return None
+    # Spelt as JAX spells a result's, or the next call would not find its compiled program.
+    split = [tuple(axis for axis in axes if layout.size_of((axis,)) > 1) for axes in layout.split(dims, shape)]
+    while split and not split[-1]:
+        split.pop()
+    return NamedSharding(layout.mesh, PartitionSpec(*(axes or None for axes in split)))
+
+
+def named(array: Array, *dims: Dim) -> Array:
+    """Names the leading dimensions of an array in compiled code, so that the active layout can split it."""
+    where = sharding((*dims, *[None] * (array.ndim - len(dims))), array.shape)
+    return array if where is None else jax.lax.with_sharding_constraint(array, where)
+
+
+def put(array: np.ndarray, dims: Sequence[Dim]) -> Array:
+    """Gives each device a copy of its own part."""
+    if (where := sharding(dims, array.shape)) is None:
+        return jnp.array(array)
+    return jax.make_array_from_callback(array.shape, where, lambda part: np.array(array[part or ()], order="C"))
+
+
+def whole(tree: Result) -> Result:
+    """In compiled code, gives every device all of each array, so that every host can read it."""
+    return jax.tree.map(lambda leaf: named(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+
+
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Compiles a function whose results the host reads."""
+
+    @wraps(function)
+    def with_whole_results(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return whole(function(*arguments, **options))
+
+    return eqx.filter_jit(with_whole_results)
+
+
+def fetch(array: ArrayLike) -> np.ndarray:
+    """All of an array. If other hosts hold parts of it, they must call this too."""
+    return np.asarray(array if getattr(array, "is_fully_addressable", True) else _gathered(array))
+
+
+@compiled
+def _gathered(array: ArrayLike) -> ArrayLike:
+    return array
