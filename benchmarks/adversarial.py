@@ -52,17 +52,17 @@ with tempfile.TemporaryDirectory() as scratch:
     drawn = open_pretrained(str(describe(blank)), "generation", changes={"initializer_range": 0.4})
     drawn = replace(drawn, random=True, seed=7)
     export(drawn, drawn.load(), oracle, "")
-    data = {"data.train": sample(oracle, 4096, seed=0), "train.batch_size": 64}
+    data = {"data.train": sample(oracle, 16384, seed=0), "train.batch_size": 64}
     likelihood = {"task": "text-generation", "model": {"name": blank, "weights": "random", "dropout": 0.0}}
-    burnish.train(likelihood | data | {"out": start, "train.epochs": 5, "optimizer.learning_rate": 5e-3})
+    burnish.train(likelihood | data | {"out": start, "train.steps": 60, "optimizer.learning_rate": 5e-3})
     adversarial = {
         "task": "reward-tuning",
         "model.name": start,
-        "reward": [{"discriminator": True, "learning_rate": 2e-3, "warm_up": 200}],
-        "policy": {"discount": 0.5, "kl_weight": 0.5},
-        "train.steps": 400,
-        "optimizer.learning_rate": 5e-4,
+        "reward": [{"discriminator": True, "learning_rate": 3e-3, "warm_up": 100}],
+        "policy": {"discount": 0.0, "kl_weight": 0.2, "group_size": 2},
+        "train": {"steps": 300, "batch_size": 128},
+        "optimizer.learning_rate": 3e-4,
     }
-    burnish.train(adversarial | data | SAMPLING | {"out": tuned}, sys.argv[1:])
+    burnish.train(data | adversarial | SAMPLING | {"out": tuned}, sys.argv[1:])
     for name, model in {"the oracle": oracle, "likelihood": start, "adversarial": tuned}.items():
         report(name, model, oracle)

@@ -1,19 +1,23 @@
 """A learnt reward, as in SeqGAN (Yu et al. 2017): a copy of the starting model learns to tell real text from samples.
 
-It reads from left to right, and after each token gives the logit that the text so far is real.
+It reads from left to right, and for each token gives the logit that the text up to there is real. That logit is a
+product of the state before the token and the token's embedding (Miyato and Koyama 2018). Read off the state after the
+token, it would first have to learn by attention how a token fits its context, which a language model gets for free.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
+from jaxtyping import Array, Float
 
 from burnish.data.packing import Batch, Example, Ladder, pack, unpack_tokens
 from burnish.data.table import Row
 from burnish.data.tokenizer import Ids
 from burnish.losses import Weighted, sigmoid_cross_entropy
-from burnish.models.model import Model, TokenHead, outputs
+from burnish.mesh.layout import compiled
+from burnish.models.embedding import unit
+from burnish.models.model import Model, TokenHead
 from burnish.nn.primitives import Linear
 from burnish.rl.rewards import Completions, Scores
 from burnish.training.state import Models, Update
@@ -24,7 +28,14 @@ Pairs = Sequence[tuple[Ids, Ids]]
 
 
 def discriminator_of(start: Model) -> Model[TokenHead]:
-    return Model(start.body, TokenHead(Linear(DISCRIMINATOR, start.body.width, 1, ("embed", None), 0.0)))
+    width = start.body.width
+    return Model(start.body, TokenHead(Linear(DISCRIMINATOR, width, 1 + width, ("embed", None), 0.0)))
+
+
+@compiled
+def _logits(model: Model[TokenHead], batch: Batch) -> Float[Array, "row time"]:
+    read, words = model(batch), model.body.embeddings.words(batch.per_token["targets"])
+    return read[..., 0] + (read[..., 1:] * unit(words)).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -46,8 +57,8 @@ class Discriminator:
         )
         assert completions.ladder is not None
         batches = pack(self._examples(pairs, real=False), completions.ladder)
-        logits = unpack_tokens(batches, [outputs(model, batch) for batch in batches])
-        return Scores([own[-len(ids) :, 0] / self.longest for own, ids in zip(logits, completions.ids, strict=True)])
+        logits = unpack_tokens(batches, [_logits(model, batch) for batch in batches])
+        return Scores([own[-len(ids) :] / self.longest for own, ids in zip(logits, completions.ids, strict=True)])
 
     def update(self, real: Pairs, sampled: Pairs, ladder: Ladder) -> Update:
         real = [(prompt, completion[: self.longest]) for prompt, completion in real]
@@ -60,16 +71,11 @@ class Discriminator:
         )
 
     def _examples(self, pairs: Pairs, real: bool) -> list[Example]:
-        examples = []
-        for prompt, completion in pairs:
-            # A position that predicts a token has read only those before it, so one is added and the first is left out.
-            ids = np.append(completion, np.int32(0))
-            examples.append(self.example(prompt, ids, np.arange(len(ids)) > 0, real=float(real)))
-        return examples
+        return [self.example(prompt, completion, real=float(real)) for prompt, completion in pairs]
 
 
 def _loss(models: Models, batch: Batch) -> dict[str, Weighted]:
-    logits, read, real = models[DISCRIMINATOR](batch)[..., 0], batch.per_token["weights"], batch.per_token["real"]
+    logits, read, real = _logits(models[DISCRIMINATOR], batch), batch.per_token["weights"], batch.per_token["real"]
     losses = sigmoid_cross_entropy(logits, real, reduction="none").total
     return {
         "real_loss": Weighted.where(read * real, losses),

@@ -134,7 +134,7 @@ class RewardTuning(Generating):
                         "columns": json.dumps(row.values, default=str),
                         "references": json.dumps(texts),
                         "where": row.where,
-                        "length": prompting.fed(len(ids), max(new_tokens, len(kept))) + bool(self.adversary),
+                        "length": prompting.fed(len(ids), max(new_tokens, len(kept))),
                     }
                 )
         return records
@@ -193,7 +193,7 @@ class RewardTuning(Generating):
     def encoding_settings(self) -> Any:
         limits = [decoder.max_new_tokens for decoder in (self.decoder, self.eval_decoder)]
         checked = [[each.classifier, each.label_column, each.function, each.metric] for each in self.settings.reward]
-        return [super().encoding_settings(), limits, self.imitates, bool(self.adversary), checked]
+        return [super().encoding_settings(), limits, self.imitates, checked]
 
     def show(self, record: Record) -> str:
         reference = f" or ⟦{self.tokenizer.spell(record['reference'])}⟧" if len(record["reference"]) else ""
