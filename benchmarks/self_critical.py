@@ -10,7 +10,7 @@ import burnish
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="a folder that holds e2e_nlg")
 parser.add_argument("run", type=Path, help="a finished run of likelihood training")
-parser.add_argument("--steps", type=int, default=24)
+parser.add_argument("--steps", type=int, default=48)
 options = parser.parse_args()
 
 
@@ -42,7 +42,8 @@ methods = {
         "data.train": rows,
         "reward": [{"metric": "rougeL"}],
         "decode": {"temperature": 0.7, "max_new_tokens": 48},
-        "policy": {"method": "self-critical", "mle_weight": 0.02, "kl_weight": 0.0, "group_size": 2},
+        "policy": {"method": "self-critical", "mle_weight": 0.01, "kl_weight": 0.0, "group_size": 4},
+        "train.batch_size": 32,
     },
     "further likelihood": {
         "task": "text-generation",

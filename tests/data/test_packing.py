@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.data.packing import Example, Ladder, Shape, pack, plan, unpack, unpack_tokens
+from burnish.data.packing import Example, Ladder, Shape, pack, plan, sharing, unpack, unpack_tokens
 from burnish.models.loading import open_pretrained
 from burnish.tasks.continuation import continuation, likelihood
 from burnish.training.state import MODEL
@@ -172,3 +172,20 @@ def test_a_rare_long_example_gets_a_wide_shape_and_leaves_the_others_narrow():
     ladder = Ladder.for_lengths(np.array([20] * 999 + [400]), 32, budget=1024)
     for lengths, shape in (([20] * 32, (11, 64)), ([400] + [20] * 30, (2, 512))):
         assert [each for each, _ in plan([(length, 0) for length in lengths], ladder)] == [shape]
+
+
+@pytest.mark.parametrize("common", [0, 3])
+def test_completions_that_share_their_prompt_get_the_states_that_they_have_alone(gpt2_folder, common):
+    body, random = open_pretrained(str(gpt2_folder), "generation").load().body, np.random.default_rng(0)
+    prompts = [random.integers(0, 50, common + 1) for _ in range(2)]
+    groups = [[continuation(prompt, random.integers(0, 50, size)) for size in (4, 1, 3)] for prompt in prompts]
+    shared, alone = [sharing(group, common) for group in groups], [each for group in groups for each in group]
+    assert [len(each.ids) for each in shared] == [common + 8] * 2
+    found = []
+    for examples in (shared, alone):
+        (batch,) = pack(examples, Ladder((Shape(1, 36),), 36, 6, segments=4))
+        states = unpack_tokens([batch], [eqx.filter_jit(body)(batch.tokens)])
+        found.append(
+            np.concatenate([own[each.per_token["weights"] > 0] for own, each in zip(states, examples, strict=True)])
+        )
+    np.testing.assert_allclose(*found, atol=1e-5)

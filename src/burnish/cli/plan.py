@@ -108,7 +108,7 @@ def _memory(memory: Memory, each_device: bool) -> Iterator[str]:
     if not memory.compiled:
         yield "  The working memory is counted from the model's shape, without compiling."
     if not fits:
-        yield "  To need less, lower train.micro_batch_tokens or data.max_length, or set optimizer.freeze."
+        yield "  `burnish train` will take a smaller micro-batch, or name the settings that make it fit."
 
 
 def _size(size: int) -> str:

@@ -60,11 +60,14 @@ def prepare(columns: Columns, encode: Encoder, limit: int | None, home: str | bo
     return dataset
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "burnish"
+
+
 def _entry(home: str | bool, table: Table, settings: Any) -> Path:
     if home is not False and (digest := table.digest()):
         key = hashlib.sha256(json.dumps([_code_digest(), digest, settings], sort_keys=True).encode()).hexdigest()
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "burnish"
-        folder = (usual if home is True else Path(home)) / key[:32]
+        folder = (cache_home() if home is True else Path(home)) / key[:32]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             return folder

@@ -5,7 +5,7 @@ restart, and their dropout keys follow them.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -28,7 +28,7 @@ Size = tuple[int, int]
 class Example:
     ids: np.ndarray
     per_token: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Arrays as long as `ids`, such as targets. Padding gets zeros. "types" and "gains" go to the model."""
+    """Arrays as long as `ids`, such as targets, with zeros for padding. The model gets "types", "gains" and "reach"."""
     values: Mapping[str, ArrayLike] = field(default_factory=dict)
     """Arrays of one shape for all examples, such as a label."""
     segments: Sequence[int] = ()
@@ -37,6 +37,8 @@ class Example:
     """What the encoder of an encoder-decoder reads."""
     source_segments: Sequence[int] = ()
     """The lengths of its parts, one for each of `segments`."""
+    shares_first: bool = False
+    """Whether each later segment continues the first."""
 
     @property
     def size(self) -> Size:
@@ -53,6 +55,18 @@ def side_by_side(examples: Sequence[Example]) -> Example:
         source=np.concatenate(sources) if sources else None,
         source_segments=list(map(len, sources)),
     )
+
+
+def sharing(examples: Sequence[Example], common: int) -> Example:
+    """One example in which the first `common` tokens of these, which are alike and have no targets, come once."""
+
+    def part(example: Example, span: slice) -> Example:
+        return Example(example.ids[span], {name: array[span] for name, array in example.per_token.items()})
+
+    parts = [part(examples[0], slice(common)), *(part(each, slice(common, None)) for each in examples)]
+    joined = side_by_side(parts)
+    reach = np.where(np.arange(len(joined.ids)) < common, len(examples), 0)
+    return replace(joined, per_token={**joined.per_token, "reach": reach}, shares_first=True)
 
 
 class Batch(eqx.Module):
@@ -107,7 +121,9 @@ class Ladder:
         Where updates differ little in their tokens, they meet few shapes, and so the steps between those can be finer.
         """
         median, long = np.quantile(lengths, [0.5, 1 - 0.1 / min(examples, 32)], method="higher")
-        width = max(min(3 * median, _WIDEST_BY_CHOICE), long, _NARROWEST)
+        # Examples of one length fill a row each. Others need room for several, to fit together.
+        roomy = min(3 * median, _WIDEST_BY_CHOICE) if long > 1.1 * median else 0
+        width = max(roomy, long, _NARROWEST)
         steady = lengths.std() * examples**0.5 / ways("batch") < budget / 12
         return Ladder.fit(int(lengths.max()), examples, budget, int(width), 16 if steady else 8)
 
@@ -200,13 +216,15 @@ def _fill(
         for name, value in example.values.items():
             values[name][slot] = value
         for part, length in enumerate(example.segments or [len(example.ids)]):
-            positions[row, column : column + length] = np.arange(length)
+            before = example.segments[0] if part and example.shares_first else 0
+            positions[row, column : column + length] = before + np.arange(length)
             segments[row, column : column + length] = slot * ladder.segments + part + 1
             first[slot, part] = row * shape.width + column
             last[slot, part] = first[slot, part] + length - 1
             column += length
     keys = None if key is None else fold(key, owners, offsets)
-    tokens = Tokens(ids, positions, segments, per_token.pop("types", None), keys, source, per_token.pop("gains", None))
+    types, gains, reach = (per_token.pop(name, None) for name in ("types", "gains", "reach"))
+    tokens = Tokens(ids, positions, segments, types, keys, source, gains, reach)
     return Batch(tokens, per_token, values, held, first, last)
 
 

@@ -58,16 +58,18 @@ class SequenceHead(eqx.Module):
     dropout: float = eqx.field(static=True, default=0.0)
     input_dropout: float = eqx.field(static=True, default=0.0)
 
-    def __call__(self, body: Transformer, hidden: Hidden, batch: Batch) -> Float[Array, "slot segment label"]:
+    def __call__(self, body: Transformer, hidden: Hidden | None, batch: Batch) -> Float[Array, "slot segment label"]:
+        """`hidden` is the state of every token, if something else has needed that."""
         places = batch.last if body.causal else batch.first
         keys = None if batch.tokens.keys is None else batch.tokens.keys.reshape(-1)[places]
-        pooled = dropout(hidden.reshape(-1, hidden.shape[-1])[places], self.input_dropout, keys, "pooled")
+        states = body(batch.tokens, places) if hidden is None else hidden.reshape(-1, hidden.shape[-1])[places]
+        pooled = dropout(states, self.input_dropout, keys, "pooled")
         if self.pooler is not None:
             pooled = ACTIVATIONS[self.activation](self.pooler(pooled))
         return self.output(dropout(pooled, self.dropout, keys, self.output.weight.name))
 
     def outputs(self, body: Transformer, batch: Batch) -> Float[Array, "slot segment label"]:
-        return self(body, body(batch.tokens), batch)
+        return self(body, None, batch)
 
 
 class TokenHead(eqx.Module):

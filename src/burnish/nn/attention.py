@@ -49,7 +49,8 @@ class Sight(eqx.Module):
     def visible(
         self, segments: Int[Array, "row time"], first: Array | int = 0, window: int | None = None
     ) -> Bool[Array, "row time place"]:
-        visible, ahead = segments[:, :, None] == self.seen.segments[:, None, :], self.ahead(first, segments.shape[1])
+        later, ahead = segments[:, :, None] - self.seen.segments[:, None, :], self.ahead(first, segments.shape[1])
+        visible = later == 0 if self.seen.reach is None else (later >= 0) & (later <= self.seen.reach[:, None, :])
         if self.causal:
             visible &= ahead[None] <= 0
         return visible if window is None else visible & (ahead[None] > -window)

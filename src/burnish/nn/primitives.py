@@ -30,7 +30,7 @@ def project(
 ) -> Float[Array, "... outputs"]:
     """inputs @ matrix.T, in the precision of the inputs. The result may be kept in a wider `dtype`."""
     rows, matrix = math.prod(inputs.shape[:-1]), matrix.astype(inputs.dtype)
-    if 1 < rows <= 64 and jax.default_backend() == "cpu":
+    if rows <= 64 and jax.default_backend() == "cpu":
         # XLA's CPU kernel repacks its right operand on every call, so for a few rows the large one goes on the left.
         # The barriers keep the compiler from folding the transposes back.
         columns = jax.lax.optimization_barrier(inputs.reshape(rows, -1).T)

@@ -23,6 +23,8 @@ class Tokens(eqx.Module):
     """What an encoder-decoder's encoder reads: in each row, the segments of the same numbers."""
     gains: Float[Array, "row time"] | None = None
     """Factors on the words' embeddings."""
+    reach: Int[Array, "row time"] | None = None
+    """How many of the following segments see a token too, as a prompt's completions see it."""
 
 
 def tokens_in(batch: Any) -> list[Tokens]:

@@ -5,7 +5,7 @@ stay in float32.
 """
 
 from operator import getitem
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,10 +18,17 @@ from burnish.nn.noise import dropout
 from burnish.nn.positions import DistanceBias
 from burnish.nn.primitives import ACTIVATIONS, Linear, Norm, Table
 from burnish.nn.tokens import Tokens
+from burnish.nn.weights import changed
 
 Precision = Literal["float32", "bfloat16"]
+Places = Int[Array, "slot segment"]
+"""Tokens, counted through all rows."""
 UNLIMITED = 2**30
 """The `max_length` of a model that has no table of positions and states no limit."""
+
+
+def _at(places: Places, tree: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.reshape(array, (-1, *array.shape[2:]))[places], tree)
 
 
 class FeedForward(eqx.Module):
@@ -57,7 +64,10 @@ class Block(eqx.Module):
         past: KeyValues | None = None,
         memory: KeyValues | None = None,
         precision: Precision = "float32",
+        places: Places | None = None,
     ) -> tuple[Hidden, KeyValues]:
+        """With `places`, only the tokens there get a result, and the rest skip the feed-forward layer."""
+
         def read(norm: Norm) -> Hidden:
             return (norm(hidden) if self.norm_first else hidden).astype(precision)
 
@@ -72,6 +82,8 @@ class Block(eqx.Module):
             assert tokens.source is not None and memory is not None
             cross, norm = self.cross
             hidden = add(norm, cross.across(read(norm), tokens, tokens.source, memory), self.attention_dropout)
+        if places is not None:
+            hidden, tokens = _at(places, (hidden, changed(tokens, source=None)))
         fed = self.feed_forward(read(self.feed_forward_norm), tokens)
         return add(self.feed_forward_norm, fed, self.feed_forward_dropout), present
 
@@ -151,8 +163,9 @@ class Transformer(eqx.Module):
     def width(self) -> int:
         return self.embeddings.words.weight.value.shape[1]
 
-    def __call__(self, tokens: Tokens) -> Hidden:
-        return self._run(self.layers, tokens, memory=self._memorise(tokens.source))[0]
+    def __call__(self, tokens: Tokens, places: Places | None = None) -> Hidden:
+        """The last state of every token, or of those at `places`."""
+        return self._run(self.layers, tokens, memory=self._memorise(tokens.source), places=places)[0]
 
     def begin(self, prompts: Tokens, room: int) -> tuple[Float[Array, "row embed"], Cache]:
         """The state that predicts the first token after prompts padded on the left, and a cache for `room` tokens."""
@@ -191,14 +204,18 @@ class Transformer(eqx.Module):
         sight: Sight | None = None,
         past: list[KeyValues] | None = None,
         memory: list[KeyValues] | None = None,
+        places: Places | None = None,
     ) -> tuple[Hidden, list[KeyValues]]:
         sight = sight or Sight(tokens, layers.causal, bias=layers.bias)
         call = eqx.filter_checkpoint(Block.__call__) if self.remat and past is None else Block.__call__
         hidden, present = self.embeddings(tokens), []
         for at, block in enumerate(layers.blocks):
             kept = (past[at] if past else None, memory[at] if memory else None)
-            hidden, keys = call(block, hidden, tokens, sight, *kept, self.precision)
+            hidden, keys = call(
+                block, hidden, tokens, sight, *kept, self.precision, places if at == len(layers.blocks) - 1 else None
+            )
             present.append(keys)
         if layers.final_norm is not None:
-            hidden = dropout(layers.final_norm(hidden), layers.final_dropout, tokens.keys, "final")
+            noise = tokens.keys if places is None else _at(places, tokens.keys)
+            hidden = dropout(layers.final_norm(hidden), layers.final_dropout, noise, "final")
         return hidden, present

@@ -83,6 +83,9 @@ class Setup:
         settings = [self.recipe.task, reading, self.pretrained.tokenizer.digest, self.task.encoding_settings()]
         return prepare(columns, self.encode, limit, data.cache, settings)
 
+    def training_ladder(self, lengths: np.ndarray) -> Ladder:
+        return self.ladder(self.task.packed_lengths(lengths), self.recipe.train.batch_size)
+
     def ladder(self, lengths: np.ndarray, examples: int) -> Ladder:
         assert self.recipe.train.micro_batch_tokens is not None
         return Ladder.for_lengths(lengths, examples, self.recipe.train.micro_batch_tokens)

@@ -40,7 +40,7 @@ class TaskJob:
         self.feeds, epoch = [], 0
         for name, settings in sources_of(data).items():
             records = setup.training_data(settings)
-            self.feeds.append(Feed(name, records, setup.ladder(records.lengths, train.batch_size)))
+            self.feeds.append(Feed(name, records, setup.training_ladder(records.lengths)))
             if isinstance(records, Dataset):
                 epoch += updates_per_epoch(len(records), size)
                 if len(records) < size:

@@ -1,34 +1,37 @@
 """A run's peak memory on one device, from its arrays' sizes and from what its programs work in."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import numpy as np
 import psutil
 
-from burnish.data.dataset import Record
+from burnish.data.packing import plan
 from burnish.learner.learner import Learner
 from burnish.mesh import hosts
 from burnish.mesh.layout import active
 from burnish.models.footprint import decoding_bytes, training_bytes
 from burnish.nn.splitting import bytes_a_device
-from burnish.nn.tokens import tokens_in
 from burnish.nn.weights import weights_of
 from burnish.recipe.assembly import Setup
 from burnish.training.state import MODEL, Update
+
+_WORKING = "working memory"
 
 
 @dataclass(frozen=True)
 class Memory:
     parts: dict[str, int]
     """Bytes on each device, by what holds them. They add up to the peak."""
-    save: int
+    save: int = 0
     """What a save in the background can add for a moment: training goes on beside the state being written."""
-    at_hand: int | None
+    at_hand: int | None = None
     """None for a mesh that this machine does not have."""
-    device: str
-    compiled: bool
+    device: str = "device"
+    compiled: bool = False
     """Whether the working memory is by the compiler's analysis. Otherwise it is counted from the model's shape."""
 
     @property
@@ -36,39 +39,66 @@ class Memory:
         return sum(self.parts.values())
 
 
-def estimate(setup: Setup, learner: Learner, updates: Sequence[Update], longest: Record, evaluates: bool) -> Memory:
-    shapes, layout = setup.pretrained.shapes, active()
-    step = setup.step(learner, 1, lambda: shapes, evaluates)
+def counted(setup: Setup, lengths: np.ndarray) -> Memory:
+    """For records of these lengths. It compiles nothing, so every run can afford it."""
+    shapes, learner = setup.pretrained.shapes, setup.learner(setup.recipe.train.steps or 1000)
+    step = setup.step(learner, 1, lambda: shapes, setup.recipe.evaluates)
     state, weights = step.initial_state(setup.shapes), weights_of(shapes)
     others = [model for name, model in {**step.fixed, **state.models}.items() if name != MODEL]
-    rewards, decoded = setup.task.preparation(longest)
-    if layout is None:
-        working = step.working_memory(state, updates)
-    else:
-        fed = tokens_in([batch for update in updates for _, batch in update.batches])
-        rows, width = max((each.ids.shape for each in fed), key=lambda shape: shape[0] * shape[1])
-        working = training_bytes(shapes, rows, width, learner.trainable)
+    rewards, decoded = setup.task.preparation()
+    longest = np.sort(setup.task.packed_lengths(lengths))[-setup.recipe.train.batch_size :]
+    (rows, width), _ = plan([(int(length), 0) for length in longest], setup.training_ladder(lengths))[0]
+    working = (
+        training_bytes(shapes, rows, width, learner.trainable),
+        decoding_bytes(shapes, decoded, int(lengths.max())),
+    )
     parts = {
         "weights": bytes_a_device(weights, shapes),
         "optimizer": sum(bytes_a_device(own, state.models[name]) for name, own in state.learners.items()),
         "gradient": bytes_a_device({name: weights[name] for name in learner.trainable}, shapes),
         "other models": sum(bytes_a_device(weights_of(model), model) for model in others) + rewards,
-        "working memory": max(working, decoding_bytes(shapes, *decoded)),
+        _WORKING: max(working),
     }
-    device = jax.local_devices()[0]
-    if layout is not None and layout.devices != len(hosts.devices()):
-        return Memory(parts, 0, None, "device", False)
+    return Memory(parts)
+
+
+def estimate(setup: Setup, learner: Learner, updates: Sequence[Update], lengths: np.ndarray) -> Memory:
+    """For a plan. On one device it asks the compiler."""
+    parts, layout, shapes = counted(setup, lengths).parts, active(), setup.pretrained.shapes
+    if layout is None:
+        step = setup.step(learner, 1, lambda: shapes, setup.recipe.evaluates)
+        decoding = decoding_bytes(shapes, setup.task.preparation()[1], int(lengths.max()))
+        parts[_WORKING] = max(step.working_memory(step.initial_state(setup.shapes), updates), decoding)
+    elif layout.devices != len(hosts.devices()):
+        stated = setup.recipe.train.memory_gib
+        return Memory(parts, at_hand=None if stated is None else int(stated * 2**30))
+    device, at_hand = jax.local_devices()[0], memory_at_hand(setup.recipe.train.memory_gib)
     if device.platform != "cpu":
-        return Memory(parts, 0, device.memory_stats()["bytes_limit"], device.device_kind, layout is None)
+        return Memory(parts, 0, at_hand, device.device_kind, layout is None)
     # This process has now imported, tokenised and compiled much as a run would.
-    own, sharing = psutil.Process().memory_info().rss, layout.devices if layout else 1
-    parts["Python and the compiler"] = own // sharing
-    return Memory(parts, parts["weights"] + parts["optimizer"], _host_memory(own) // sharing, "CPU", layout is None)
+    parts["Python and the compiler"] = own = psutil.Process().memory_info().rss // _sharing()
+    return Memory(parts, parts["weights"] + parts["optimizer"], at_hand + own, "CPU", layout is None)
 
 
-def _host_memory(own: int) -> int:
-    available = psutil.virtual_memory().available + own
+def memory_at_hand(stated_gib: float | None) -> int:
+    """What each device has for arrays, on the host that has least."""
+    device = jax.local_devices()[0]
+    if stated_gib is not None:
+        own = int(stated_gib * 2**30)
+    elif device.platform == "cpu":
+        own = _host_memory() // _sharing()
+    else:
+        own = (device.memory_stats() or {}).get("bytes_limit", sys.maxsize)
+    return min(hosts.gather(own))
+
+
+def _sharing() -> int:
+    return layout.devices // hosts.count() if (layout := active()) else 1
+
+
+def _host_memory() -> int:
+    available = psutil.virtual_memory().available
     for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
-            available = min(available, int(text))  # A container's limit.
+            available = min(available, int(text) - psutil.Process().memory_info().rss)  # A container's limit.
     return available

@@ -97,7 +97,6 @@ def make_plan(setup: Setup) -> Plan:
     shapes = Counter(Shape(*each.ids.shape) for each in tokens)
     learner = setup.learner(steps or 1)
     weights = weights_of(setup.pretrained.shapes)
-    longest = max((record for each in training for record in each.records), key=lambda record: record["length"])
     return Plan(
         recipe.task,
         recipe.model.name,
@@ -111,7 +110,7 @@ def make_plan(setup: Setup) -> Plan:
         1 - sum(np.count_nonzero(each.segments) for each in tokens) / sum(each.ids.size for each in tokens),
         sum(weight.size for weight in weights.values()),
         sum(weights[name].size for name in learner.trainable),
-        estimate(setup, learner, updates, longest, evaluates=data.evaluates),
+        estimate(setup, learner, updates, np.concatenate([each.lengths for each in training])),
         *((str(layout), _splits(layout, setup.pretrained.shapes)) if (layout := active()) else (None, ())),
     )
 
@@ -147,7 +146,7 @@ def _survey(setup: Setup, columns: Columns, limit: int | None) -> DataPlan:
 
 def _sketches(setup: Setup, source: DataPlan, count: int) -> list[Update]:
     recipe = setup.recipe
-    ladder = setup.ladder(source.lengths, recipe.train.batch_size)
+    ladder = setup.training_ladder(source.lengths)
     updates: list[Update] = []
     for step in range(count):
         indices = batch_indices(len(source.records), setup.task.rows_per_update, recipe.seed, step, recipe.data.shuffle)

@@ -19,7 +19,8 @@ from burnish.training.folder import RunFolder
 _FREE = re.compile(
     r"mesh\..*|out|format|data\.cache|search\..*|(.*\.)?optimizer\.skip_norm|checkpoint\..*"
     r"|eval\.(batch_size|at_start)|reward\.\d+\.timeout"
-    r"|train\.(steps|epochs|env_steps|log_every|eval_every|histogram_every|patience|max_skipped|micro_batch_tokens|remat)"
+    r"|train\.(steps|epochs|env_steps|log_every|eval_every|histogram_every|patience|max_skipped"
+    r"|micro_batch_tokens|memory_gib|remat)"
 )
 
 

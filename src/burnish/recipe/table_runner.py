@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import optax
 
 from burnish.data.columns import for_prediction
@@ -13,11 +14,14 @@ from burnish.data.dataset import chunks
 from burnish.data.readers import read_table
 from burnish.data.table import Tally, warn_of_changes
 from burnish.errors import BurnishError
+from burnish.mesh import hosts
 from burnish.models.model import Model
 from burnish.nn.splitting import check_divides
 from burnish.recipe.assembly import Setup, set_up, starting_model, with_pinned_rewards
+from burnish.recipe.fitting import fitting_budget
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.job import TaskJob
+from burnish.recipe.memory import memory_at_hand
 from burnish.recipe.plan import Plan, make_plan
 from burnish.recipe.runner import Training
 from burnish.recipe.schema import Recipe
@@ -32,10 +36,20 @@ class TableRunner:
     trained: Trained | None = None
 
     def training(self, optimizer: optax.GradientTransformation | None) -> Training:
-        setup = set_up(with_pinned_rewards(self.recipe), self.inputs)
+        at_hand = memory_at_hand(self.recipe.train.memory_gib)
+        with hosts.each_alone():
+            return self._training(with_pinned_rewards(self.recipe), at_hand, optimizer)
+
+    def _training(self, given: Recipe, at_hand: int, optimizer: optax.GradientTransformation | None) -> Training:
+        setup = set_up(given, self.inputs)
         setup.task.check_training()
         check_divides(setup.shapes)
         job = TaskJob(setup)
+        lengths = np.concatenate([feed.records.lengths for feed in job.feeds])
+        budget = fitting_budget(setup, lengths, at_hand, chosen=given.train.micro_batch_tokens is not None)
+        if budget != setup.recipe.train.micro_batch_tokens:
+            smaller = given.train.model_copy(update={"micro_batch_tokens": budget})
+            return self._training(given.model_copy(update={"train": smaller}), at_hand, optimizer)
         self._check_warm_up(job.steps)
         learner = setup.learner(job.steps, optimizer)
         recipe = setup.recipe.model_copy(update={"optimizer": self.recipe.optimizer.pinned(job.steps)})

@@ -35,6 +35,7 @@ from burnish.recipe.resuming import check_same_run, derived_keys, record_of
 from burnish.recipe.schema import applicable, refuse_idle, validate
 from burnish.recipe.starting import check_selection, open_run
 from burnish.settings import Settings
+from burnish.training.compilation import keep_compiled_programs
 from burnish.training.events import Callback
 from burnish.training.folder import FORMAT, RunFolder
 from burnish.training.lock import locked
@@ -98,6 +99,7 @@ class Trainer:
         keys = flatten(settings) | flatten([_keys_of(objective) for objective in objectives], "objective")
         checked = validate(keys, TrainerSettings)
         refuse_idle(checked, keys)
+        keep_compiled_programs()
         given, self._layout = flatten(applicable(checked)), open_layout(checked.mesh)
         check_selection(checked.train, checked.checkpoint, bool(held_out))
         mixing.check_mix(checked.data, checked.objective)

@@ -22,6 +22,7 @@ from burnish.mesh.cluster import join, open_layout, working
 from burnish.mesh.layout import Layout, using
 from burnish.mesh.settings import MeshSettings
 from burnish.recipe.control_runner import ControlPlan, ControlRunner
+from burnish.recipe.fitting import advising_on_memory
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import Keys, flatten, path_in
 from burnish.recipe.plan import Plan
@@ -35,6 +36,7 @@ from burnish.recipe.trained import Trained, find_trained
 from burnish.tasks.table import TASKS
 from burnish.tasks.task import TaskKind
 from burnish.training.allocator import reusing_memory
+from burnish.training.compilation import keep_compiled_programs
 from burnish.training.events import Callback
 from burnish.training.folder import RECIPE, REPORT, RunFolder
 from burnish.training.loop import Course, Loop
@@ -54,6 +56,7 @@ class Result:
 
 
 @reusing_memory()
+@advising_on_memory()
 def train(
     recipe: Source = None,
     overrides: Overrides = (),
@@ -93,8 +96,7 @@ def train(
             if given.data.endless and folder.checkpoints.steps():
                 inputs.check_restartable()
         check_selection(settings.train, settings.checkpoint, settings.evaluates)
-        with hosts.each_alone():
-            training = _runner(settings, inputs).training(optimizer)
+        training = _runner(settings, inputs).training(optimizer)
         settings, step = training.recipe, training.step
         record = record_of(_keys(settings), _keys(given), training.steps, contents)
         record |= {"folder": str(folder.path), "own_optimizer": optimizer is not None}
@@ -115,6 +117,7 @@ def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan | ControlPlan
 
 def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
     """A run's `stored` mesh is passed over where its devices are not at hand, so that the folder opens anywhere."""
+    keep_compiled_programs()
     mesh = recipe.mesh
     if "mesh" in TASKS[recipe.task].unused:
         return Layout.of(mesh, 1)
@@ -149,7 +152,7 @@ def _check_inputs_survive(recipe: Recipe, folder: RunFolder) -> None:
 def evaluate(recipe: Source = None, overrides: Overrides = ()) -> Metrics:
     """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment."""
     runner, layout = _open(recipe, overrides)
-    with working(layout):
+    with working(layout), advising_on_memory():
         return runner.evaluate()
 
 
@@ -160,7 +163,7 @@ def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> 
         predictions = runner.predict(input)
 
     def following() -> dict[str, Any] | None:
-        with working(layout):  # Not across the caller's own code, between two rows.
+        with working(layout), advising_on_memory():  # Not across the caller's own code, between two rows.
             return next(predictions, None)
 
     return iter(following, None)

@@ -14,7 +14,6 @@ from burnish.data.packing import Example, Ladder, pack, power_of_two, unpack
 from burnish.data.table import Row
 from burnish.data.tokenizer import Tokenizer
 from burnish.errors import BurnishError, listing, suggest
-from burnish.mesh.layout import ways
 from burnish.models.loading import open_pretrained
 from burnish.models.model import Model, SequenceHead, outputs
 from burnish.nn.splitting import bytes_a_device
@@ -42,7 +41,7 @@ def text_logits(
     model: Model[SequenceHead], examples: Sequence[Example], budget: int
 ) -> Float[np.ndarray, "text label"]:
     longest = max(64, power_of_two(max(len(example.ids) for example in examples)))
-    batches = pack(examples, Ladder.fit(longest, max(1, budget // 4) * ways("batch"), budget))
+    batches = pack(examples, Ladder.fit(longest, max(32, power_of_two(len(examples))), budget))
     return np.stack(unpack(batches, [outputs(model, batch) for batch in batches]))[:, 0]
 
 

@@ -52,7 +52,9 @@ class RewardTuning(Generating):
         self.eval_forms = self.forms if self.compares else self.eval_forms
         self.needed = ("messages", "completion") if referring else ("messages",)
         self.sampling = self.decoder.sampling or Sampling()
-        self.updates = Updates(settings, self.prompting, self.sampling, self.decoder.max_new_tokens)
+        self.updates = Updates(
+            settings, self.prompting, self.sampling, self.decoder.max_new_tokens, pretrained.shapes.body
+        )
         self.discriminator = Discriminator(self.prompting.example, self.decoder.max_new_tokens)
         self._fixed: Models = {}
         self.group_size = self.policy.group_size or 1
@@ -182,13 +184,15 @@ class RewardTuning(Generating):
         metrics = rollout.metrics() | made.metrics | ({} if waiting else flatness(policy, both.rewards))
         return Round(updates, made.carry, metrics, rollout.samples()[: max(size, 4)])
 
+    def packed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        return self.updates.packed_lengths(lengths)
+
     def sketch(self, draw: Draw) -> list[Update]:
         return [self.updates.sketch(draw)]
 
-    def preparation(self, longest: Record) -> tuple[int, tuple[int, int]]:
+    def preparation(self) -> tuple[int, int]:
         rows = self.rows_per_update * (self.group_size + (self.policy.method == "self-critical"))
-        places = len(longest["prompt"]) + self.decoder.max_new_tokens
-        return sum(reward.scorer.memory for reward in self.rewards), (rows, places)
+        return sum(reward.scorer.memory for reward in self.rewards), rows
 
     def encoding_settings(self) -> Any:
         limits = [decoder.max_new_tokens for decoder in (self.decoder, self.eval_decoder)]

@@ -1,16 +1,19 @@
 """From a rollout to the updates of a round, by each method."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from burnish.data.dataset import Record
+from burnish.data.dataset import Record, chunks
 from burnish.data.order import permutation
-from burnish.data.packing import Example, Ladder, pack
+from burnish.data.packing import Example, Ladder, pack, sharing
 from burnish.data.tokenizer import Ids
 from burnish.decoding.sampling import Sampling
 from burnish.nn.noise import fold
+from burnish.nn.transformer import Transformer
 from burnish.rl.baselines import weigh
 from burnish.rl.policy_loss import PolicyLoss
 from burnish.rl.rollout import Rollout
@@ -22,13 +25,19 @@ from burnish.tasks.task import Draw
 from burnish.training.state import Loss, Models, Round, State, Update
 
 Pairs = Sequence[tuple[Ids, Ids]]
+_SHARED_TOKENS = 192
 
 
 class Updates:
-    def __init__(self, settings: TaskSettings, prompting: Prompting, sampling: Sampling, width: int) -> None:
+    def __init__(
+        self, settings: TaskSettings, prompting: Prompting, sampling: Sampling, width: int, body: Transformer
+    ) -> None:
         """`width` is the longest completion."""
         self.policy, self.ppo, self.prompting, self.width = settings.policy, settings.ppo, prompting, width
         self.size = self.policy.group_size or 1
+        # A window counts places in the row, and PPO's minibatches part a group.
+        plain = body.encoder is None and all(block.attention.window is None for block in body.layers.blocks)
+        self.most_sharing = self.size if plain and self.policy.method != "ppo" else 1
         self.loss: PpoLoss | PolicyLoss
         if self.policy.method == "ppo":
             self.loss = PpoLoss(sampling, self.ppo, self.policy.entropy_weight)
@@ -42,13 +51,34 @@ class Updates:
             return self._ppo(self.loss, state, models, draw, rollout)
         advantages, carry, metrics = weigh(self.policy, both, self.width, state.carry)
         examples = self.examples(rollout.id_pairs(), advantages=advantages)
-        return Round([self._update(list(examples.values()), draw.records, draw.ladder)], carry, metrics)
+        return Round([self._update(self._grouped(examples, draw.records), draw.records, draw.ladder)], carry, metrics)
+
+    def packed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths + (self._sharers(lengths - self.width) - 1) * self.width
+
+    def _sharers(self, common: Any) -> Any:
+        """How many samples share one reading of a prompt. More would make rows so wide that attention costs more."""
+        return np.clip(np.maximum(common, _SHARED_TOKENS) // self.width, 1, self.most_sharing)
+
+    def _grouped(self, examples: dict[int, Example], records: Sequence[Record]) -> list[Example]:
+        if self.most_sharing == 1:
+            return list(examples.values())
+        grouped = []
+        for at, places in groupby(examples, lambda place: place // self.size):
+            # The prompt's last token predicts a target, so each sample has its own.
+            common = len(records[at]["prompt"]) - 1
+            grouped += [
+                sharing(some, common) for some in chunks((examples[at] for at in places), self._sharers(common))
+            ]
+        return grouped
 
     def sketch(self, draw: Draw) -> Update:
-        pairs = [(record["prompt"], np.zeros(self.width, np.int32)) for record in draw.records] * self.size
+        pairs = [
+            (record["prompt"], np.zeros(self.width, np.int32)) for record in draw.records for _ in range(self.size)
+        ]
         nothing = np.zeros((len(pairs), self.width))
         examples = self.examples(pairs, advantages=nothing, returns=nothing, log_probs=nothing)
-        return self._update(list(examples.values())[: self.ppo.minibatch_size], draw.records, draw.ladder)
+        return self._update(self._grouped(examples, draw.records)[: self.ppo.minibatch_size], draw.records, draw.ladder)
 
     def examples(self, pairs: Pairs, **per_token: np.ndarray) -> dict[int, Example]:
         """By its place, an example for each completion whose arrays are not NaN."""
@@ -84,7 +114,7 @@ class Updates:
         mle_weight = self.policy.mle_weight
         batches: list[tuple[Loss, Any]] = []
         if mle_weight < 1:
-            batches += [(self.loss, batch) for batch in pack(examples, ladder)]
+            batches += [(self.loss, batch) for batch in pack(examples, replace(ladder, segments=self.most_sharing + 1))]
         if mle_weight:
             references = [self.prompting.example(record["prompt"], record["reference"]) for record in records]
             batches += [(likelihood, batch) for batch in pack(references, ladder)]

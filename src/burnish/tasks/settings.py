@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from burnish.data.settings import DataSettings
 from burnish.decoding.settings import DecodeSettings
@@ -21,6 +21,8 @@ class TaskTrainSettings(TrainSettings):
 
     env_steps: PositiveInt = 100_000
     """The steps to take in the environment, over all its copies. They are rounded up to whole rollouts."""
+    memory_gib: PositiveFloat | None = None
+    """What each device has for the run's arrays. Default: what is free when the run starts."""
 
 
 class EvalSettings(Settings):

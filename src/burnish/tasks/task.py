@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from burnish.data.columns import Columns, Form
 from burnish.data.dataset import Dataset, Record, Stream
 from burnish.data.packing import Ladder
@@ -73,15 +75,19 @@ class Task(Protocol):
     def show(self, record: Record) -> str:
         """A record as the model sees it, with what it is trained to give in ⟦brackets⟧."""
 
+    def packed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """The most tokens in an example for training, from the "length" of its record."""
+        return lengths
+
     def sketch(self, draw: Draw) -> list[Update]:
         """The updates of a round, as far as they can be known without running a model."""
 
     def prepare(self, state: State, draw: Draw) -> Round:
         return Round(self.sketch(draw))
 
-    def preparation(self, longest: Record) -> tuple[int, tuple[int, int]]:
-        """The bytes of the further models that `prepare` keeps, and the rows and tokens that it decodes."""
-        return 0, (0, 0)
+    def preparation(self) -> tuple[int, int]:
+        """The bytes of the further models that `prepare` keeps, and the rows that it decodes at once."""
+        return 0, 0
 
     def evaluate(self, models: Models, dataset: Dataset, ladder: Ladder) -> Evaluation: ...
 

@@ -17,7 +17,7 @@ class TrainSettings(Settings):
     batch_size: PositiveInt = 8
     """Examples in one update, whatever their lengths; for reward tuning, samples."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens computed at once. It changes speed and memory, never the result. Default: 1024 on a CPU, else 8192."""
+    """Tokens that a device computes at once. Default: 1024 on a CPU and 8192 elsewhere, or less if that must be."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Of the large matrix products. Weights and updates stay float32. Default: float32 on a CPU, else bfloat16."""
     remat: bool = False

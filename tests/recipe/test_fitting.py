@@ -1,0 +1,57 @@
+import re
+import tomllib
+
+import jax
+import pytest
+
+import burnish
+from burnish.errors import BurnishError
+from burnish.recipe.assembly import set_up
+from burnish.recipe.inputs import Inputs
+from burnish.recipe.job import TaskJob
+from burnish.recipe.memory import counted
+from burnish.recipe.reading import read_recipe
+from burnish.recipe.table_runner import TableRunner
+
+
+@pytest.fixture
+def recipe(gpt2_folder, tmp_path):
+    (rows := tmp_path / "rows.txt").write_text("the cat sat on the mat and the dog ran in the park\n" * 100)
+    keys = {"task": "text-generation", "model.name": gpt2_folder, "data.train": rows, "out": tmp_path / "run"}
+    return keys | {"train.batch_size": 100, "train.steps": 2}
+
+
+def needed_gib(recipe, budget):
+    setup = set_up(read_recipe(recipe | {"train.micro_batch_tokens": budget}), Inputs())
+    return counted(setup, TaskJob(setup).feeds[0].records.lengths).peak / 2**30
+
+
+def test_the_micro_batch_shrinks_to_the_memory_at_hand_and_is_stored_with_the_run(recipe):
+    run = burnish.train(recipe | {"train.memory_gib": needed_gib(recipe, 256) * 1.01}).folder
+    assert tomllib.loads((run / "recipe.toml").read_text())["train"]["micro_batch_tokens"] == 256
+
+
+@pytest.mark.parametrize("share", [1.0, 0.95])
+def test_a_run_that_cannot_fit_is_refused_with_settings_that_make_it_fit(recipe, share):
+    tight = recipe | {"train.memory_gib": needed_gib(recipe, 128) * share, "train.micro_batch_tokens": 1024}
+    with pytest.raises(BurnishError, match=r"It would need .* with train.micro_batch_tokens=128") as refusal:
+        burnish.train(tight)
+    assert not recipe["out"].exists()
+    advice = re.findall(r"\S+=\w+", str(refusal.value))
+    assert (len(advice) > 1) == (share < 1)
+    assert TableRunner(read_recipe(tight, advice), Inputs()).training(None).steps == 2
+
+
+def test_a_run_that_nothing_can_make_fit_is_told_so(recipe):
+    with pytest.raises(BurnishError, match="Take a smaller model"):
+        burnish.train(recipe | {"train.memory_gib": 1e-6})
+
+
+@pytest.mark.parametrize("error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 8 GiB")])
+def test_running_out_of_memory_gives_advice_and_keeps_the_run(recipe, error):
+    def exhaust(_):
+        raise error
+
+    with pytest.raises(BurnishError, match=r"Out of memory\. Lower train\.micro_batch_tokens"):
+        burnish.train(recipe, callbacks=[exhaust])
+    assert (recipe["out"] / "checkpoints" / "1").is_dir()
