@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-without-peers test-slow benchmark clean
+.PHONY: demo test test-without-peers test-slow test-lowest test-newest benchmark clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/burnish demo
@@ -24,12 +24,21 @@ test-without-peers: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test,peers
 	$(BIN)/pytest -m "slow or hub"
 
+# The tests that need no PyTorch, at each end of the versions that pyproject.toml allows.
+test-lowest: RESOLUTION = lowest-direct
+test-newest: RESOLUTION = highest
+test-lowest test-newest:
+	$(PYTHON) -m venv --clear $(VENV)-$@
+	$(VENV)-$@/bin/python -m pip install --quiet uv
+	$(VENV)-$@/bin/uv pip install --quiet --python $(VENV)-$@/bin/python --resolution $(RESOLUTION) --editable ".[test]"
+	$(VENV)-$@/bin/pytest $(PYTEST_FLAGS) -m "not peer and not slow and not hub"
+
 # DATA is the folder of data sets that docs/benchmarks.md describes.
 benchmark: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py $(DATA)
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) $(VENV)-*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

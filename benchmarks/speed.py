@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import Side, Tick, serve, show, take_turns
+from huggingface_hub.constants import HF_HOME
 from workloads import GPT2_BYTES, RATE, SAMPLED, WORKLOADS, Row, Workload
 
 _SORTED_AMONG = 50
@@ -50,12 +51,23 @@ def probe(kind: str, tick: Tick) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     narrow = torch.bfloat16 if device == "cuda" and kind == "products" else torch.float32
     left = torch.rand(_SIDE if kind == "products" else _STREAMED // _SIDE, _SIDE, device=device, dtype=narrow)
-    right = left if kind == "products" else left[0]
-    result = left @ right
+    result = left @ (left if kind == "products" else left[0])
     while True:
         for _ in range(4):
-            torch.matmul(left, right, out=result) if kind == "products" else left.sum()
+            torch.matmul(left, left, out=result) if kind == "products" else left.sum()
         result.view(-1)[0].item()
+        tick()
+
+
+def probe_xla(tick: Tick) -> None:
+    """The same product. Which library is faster depends on the processor, and the faster one counts."""
+    import jax
+
+    narrow = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    square, left = jax.jit(lambda matrix: matrix @ matrix), jax.random.uniform(jax.random.key(0), (_SIDE,) * 2, narrow)
+    while True:
+        for _ in range(4):
+            square(left).block_until_ready()
         tick()
 
 
@@ -67,6 +79,8 @@ def run_side(name: str, side: str, rows: str) -> None:
     workload = WORKLOADS[name]
     if side in ("products", "memory"):
         serve(partial(probe, side))
+    elif side == "XLA":
+        serve(probe_xla)
     elif side == "Burnish":
         serve(partial(train if workload.recipe else sample, workload, Path(rows)))
     else:
@@ -103,13 +117,18 @@ def compare(name: str, data: Path, pythons: list[str], with_peers: bool, folder:
         for peer in workload.peers
         if with_peers
     }
-    bound = "memory" if size == 1 else "products"
     work = 16 * _STREAMED if size == 1 else 8 * _SIDE**3
-    machine = Side([sys.executable, __file__, "--side", name, bound, ""], 2, [work] * count)
-    take_turns({**ours, **peers, bound: machine})
+    probes = {
+        kind: Side([sys.executable, __file__, "--side", name, kind, ""], 2, [work] * count)
+        for kind in (["memory"] if size == 1 else ["products", "XLA"])
+    }
+    take_turns(ours | peers | probes)
+    machine = max(probes.values(), key=lambda each: each.rate)
     print(f"\n{name}: {workload.summary}, {size} rows, {count} updates")
     show(ours, peers)
     for label, each in ours.items():
+        take_turns({label: (again := Side(each.command, 1, []))})
+        print(f"  {label}, with its caches warm: first update {again.first:.1f} s after launch")
         if size == 1:
             share = GPT2_BYTES * SAMPLED * count / sum(each.seconds) / machine.rate
             print(f"  {label} reads its weights at {share:.0%} of the machine's {machine.rate / 1e9:.1f} GB/s")
@@ -130,6 +149,7 @@ def main() -> None:
         parser.error(f"there is no workload {min(unknown)}")
     print(f"{os.cpu_count()} cores, {platform.machine()}. Burnish 1 is on Python {platform.python_version()}.")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": folder}  # Burnish starts with nothing compiled.
         for name in options.workloads or WORKLOADS:
             compare(name, options.data, [sys.executable, *options.python], not options.alone, Path(folder))
 

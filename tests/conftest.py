@@ -56,3 +56,29 @@ def command(capsys, tmp_path, monkeypatch):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _stand_ins(tmp_path_factory):
+    from tests import tiny
+
+    root, encoder = tmp_path_factory.mktemp("hub"), {"max_position_embeddings": 512}
+    labels = {"id2label": {"0": "NEGATIVE", "1": "POSITIVE"}}
+    return {
+        "gpt2": tiny.write_gpt2(root / "gpt2", n_layer=1, n_positions=256),
+        "SmolLM2": tiny.write_llama(root / "llama", num_hidden_layers=1, max_position_embeddings=512),
+        "t5": tiny.write_t5(root / "t5"),
+        "sst-2": tiny.write_bert(root / "classifier", **encoder, **labels),
+        "": tiny.write_bert(root / "encoder", "masked-lm", **encoder),
+    }
+
+
+@pytest.fixture
+def tiny_hub(_stand_ins, monkeypatch):
+    """A tiny model of the same kind answers for each Hub id that the manual and the examples name."""
+
+    def download(repository, filename, revision):
+        file = next(folder for part, folder in _stand_ins.items() if part in repository) / filename
+        return file if file.is_file() else None
+
+    monkeypatch.setattr("burnish.hub._download", download)

@@ -1,8 +1,12 @@
+import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from tests.mesh.jobs import logged
 
 PLACES = Path(__file__).parents[1] / "examples" / "places.py"
 STATES = {"NV": (39, -117), "TX": (31, -99), "ME": (45, -69)}
@@ -28,6 +32,20 @@ def test_places_learns_its_own_rows_and_then_a_folder_in_the_same_place(places, 
         rows = [f"Salem {state},{latitude + north},{longitude}\n" for state, (latitude, longitude) in STATES.items()]
         (tmp_path / f"{name}.csv").write_text("place,latitude,longitude\n" + "".join(rows))
     assert places(tmp_path) == pytest.approx(4.5, abs=0.2)
+
+
+def test_a_task_a_reward_and_an_optimizer_come_from_outside(tiny_hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(PLACES.with_name("extending.py")), run_name="__main__")
+    assert re.search(r"\{'stars': [1-5]\} \{'stars': [1-5]\}\nvariety: \d", capsys.readouterr().out)
+    losses = logged(tmp_path / "runs" / "stars", "loss")
+    assert np.mean(losses[-10:]) < np.mean(losses[:10])
+
+
+@pytest.mark.parametrize("script", sorted(PLACES.parent.rglob("*.py")), ids=lambda path: path.name)
+def test_examples_import_public_names_only(script):
+    imported = re.findall(r"(?m)^\s*(?:from|import) (burnish[\w.]*)", script.read_text())
+    assert set(imported) <= {"burnish", "burnish.data", "burnish.learner", "burnish.losses", "burnish.nn"}
 
 
 @pytest.mark.hub

@@ -1,38 +1,59 @@
 """Burnish fine-tunes sequence models from labels or from rewards, on JAX.
 
-Public names load on first use, so that `import burnish` does not import JAX.
+The public names are those in `__all__`, here and in the four modules that it lists. They load on first use, so that
+`import burnish` does not import JAX.
 """
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_HOMES = {
-    "BurnishError": "burnish.errors",
-    "Callback": "burnish.training.events",
-    "Event": "burnish.training.events",
-    "Objective": "burnish.recipe.objective",
-    "Progress": "burnish.recipe.notebook",
-    "Trainer": "burnish.recipe.trainer",
-    "export": "burnish.recipe.verbs",
-    "plan": "burnish.recipe.verbs",
-    "load_weights": "burnish.recipe.own_weights",
-    "report": "burnish.recipe.verbs",
-    "train": "burnish.recipe.verbs",
-    "evaluate": "burnish.recipe.verbs",
-    "predict": "burnish.recipe.verbs",
-}
-_MODULES = ("data", "learner", "losses", "nn")
+from burnish.lazy import on_first_use
 
-__all__ = sorted([*_HOMES, *_MODULES])
+if TYPE_CHECKING:
+    from burnish import data, learner, losses, nn
+    from burnish.errors import BurnishError
+    from burnish.recipe.notebook import Progress
+    from burnish.recipe.objective import Objective
+    from burnish.recipe.own_weights import load_weights
+    from burnish.recipe.trainer import Trainer
+    from burnish.recipe.verbs import Plan, Result, evaluate, export, plan, predict, report, train
+    from burnish.tasks.own import TextTask
+    from burnish.training.events import Callback, Event
+else:
+    __getattr__, __dir__ = on_first_use(
+        __name__,
+        {
+            "burnish.errors": ["BurnishError"],
+            "burnish.recipe.notebook": ["Progress"],
+            "burnish.recipe.objective": ["Objective"],
+            "burnish.recipe.own_weights": ["load_weights"],
+            "burnish.recipe.trainer": ["Trainer"],
+            "burnish.recipe.verbs": ["Plan", "Result", "evaluate", "export", "plan", "predict", "report", "train"],
+            "burnish.tasks.own": ["TextTask"],
+            "burnish.training.events": ["Callback", "Event"],
+        },
+        modules=["data", "learner", "losses", "nn"],
+    )
 
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return import_module(f"burnish.{name}")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'burnish' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__version__ = "0.1.0"
+__all__ = [
+    "BurnishError",
+    "Callback",
+    "Event",
+    "Objective",
+    "Plan",
+    "Progress",
+    "Result",
+    "TextTask",
+    "Trainer",
+    "data",
+    "evaluate",
+    "export",
+    "learner",
+    "load_weights",
+    "losses",
+    "nn",
+    "plan",
+    "predict",
+    "report",
+    "train",
+]

@@ -15,20 +15,24 @@ from burnish.errors import BurnishError, suggest
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    """The function of "file.py:name" or "package.module:name"."""
+    return load(reference, "function", callable)
+
+
+def load(reference: str, kind: str, is_of_kind: Callable[[Any], bool]) -> Any:
+    """What "file.py:name" or "package.module:name" stands for."""
     home, _, name = reference.rpartition(":")
     if not home or not name:
-        raise BurnishError(f'"{reference}" should name a function, as "file.py:name" or "package.module:name".')
+        raise BurnishError(f'"{reference}" should name a {kind}, as "file.py:name" or "package.module:name".')
     if home.endswith(".py") and not Path(home).is_file():
         raise BurnishError(f"The Python file {home} does not exist.")
     try:
         module = _run_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
     except (Exception, SystemExit) as error:
         raise BurnishError(f"Loading {home} raised {describe_failure(error, home)}") from error
-    if not callable(function := getattr(module, name, None)):
-        known = [each for each, value in vars(module).items() if callable(value)]
-        raise BurnishError(f'{home} has no function "{name}".{suggest(name, known)}')
-    return function
+    if not is_of_kind(found := getattr(module, name, None)):
+        known = [each for each, value in vars(module).items() if is_of_kind(value)]
+        raise BurnishError(f'{home} has no {kind} "{name}".{suggest(name, known)}')
+    return found
 
 
 def _run_file(path: Path) -> ModuleType:

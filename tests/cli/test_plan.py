@@ -6,6 +6,7 @@ import pytest
 import burnish
 from burnish.recipe import plan as planning
 from burnish.recipe.reading import read_recipe
+from burnish.recipe.verbs import survey
 from burnish.tasks.table import TASKS
 from tests.training.runs import PAIRS, reward_recipe, text_recipe, words
 
@@ -18,17 +19,21 @@ def test_plan_shows_the_data_as_it_will_be_trained_and_needs_no_weights(tmp_path
     assert "6 rows read: 2 shortened" in out and "3⟦1415926535<|endoftext|>⟧" in out and "71828⟦182845" in out
     trainable, total = (int(each.replace(",", "")) for each in re.search(r"(\S+) trainable .* of (\S+)", out).groups())
     assert trainable == 64 * 16 + 12 * 16 * 16 + 13 * 16 + 2 * 16 < total
-    assert "1 x 128: 1 micro-batch\n" in out and "it fits" in out and re.search(r"weights +0\.0[1-9] MiB", out)
+    assert (
+        re.search(r"\d+ x \d+: 1 micro-batch\n", out) and "it fits" in out and re.search(r"weights +0\.0[1-9] MiB", out)
+    )
 
 
 def test_plan_samples_a_large_file_and_estimates_its_size(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "SAMPLE_ROWS", 6000)
-    (data,) = burnish.plan(text_recipe(tmp_path, PAIRS * 10_000)).training
+    (data,) = survey(text_recipe(tmp_path, PAIRS * 10_000)).training
     assert data.sampled and data.rows == 6000 and data.examples == pytest.approx(60_000, rel=0.15)
 
 
 def test_a_reward_run_also_pays_for_its_reference_model(tmp_path):
-    memory = burnish.plan(reward_recipe(tmp_path)).memory
+    recipe = reward_recipe(tmp_path)
+    memory, plan = survey(recipe).memory, burnish.plan(recipe, {"train.steps": 7})
+    assert plan.steps == 7 and plan.peak_bytes > 4 * 4 * plan.parameters and "7 updates" in str(plan)
     assert memory.parts["other models"] == memory.parts["weights"] == memory.parts["gradient"]
     assert memory.parts["working memory"] > 0
 

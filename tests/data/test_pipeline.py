@@ -6,7 +6,7 @@ import pytest
 from burnish import BurnishError, data
 from burnish.data.pipeline import sources
 
-BYTES = data.Vocabulary.train([], 256)
+BYTES = data.train_vocabulary(["a"], "text", 256)
 
 
 def of_lengths(*lengths):

@@ -34,7 +34,7 @@ def test_size_is_what_was_learnt_when_the_text_runs_out():
 def test_another_process_learns_the_same_vocabulary_and_needs_no_jax(vocabulary, tmp_path):
     code = (
         "import sys, burnish.data.readers; assert 'jax' not in sys.modules;"
-        f"from burnish.data import Vocabulary; Vocabulary.train({CORPUS!r}, 280).save(sys.argv[1])"
+        f"from burnish import data; data.train_vocabulary({CORPUS!r}, 'text', 280).save(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "there"], check=True)
     assert vocabulary.save(tmp_path).read_bytes() == (tmp_path / "there" / "tokenizer.json").read_bytes()
@@ -91,4 +91,4 @@ def test_mistakes_are_named(vocabulary, tmp_path):
 )
 def test_what_is_not_texts_or_ids_is_refused(call, message):
     with pytest.raises(BurnishError, match=message):
-        call(data.Vocabulary.train([], 256))
+        call(data.train_vocabulary(["a"], "text", 256))

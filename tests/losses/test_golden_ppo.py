@@ -105,14 +105,16 @@ def test_an_episodes_end_keeps_its_reward_and_stops_the_sum():
 
 @sound("discount_reward")
 def test_returns_of_sequences(case):
-    options = {key: case["options"][key] for key in ("discount", "normalize") if key in case["options"]}
+    options = {
+        key.replace("z", "s"): case["options"][key] for key in ("discount", "normalize") if key in case["options"]
+    }
     returns = discounted_returns(array(case["inputs"]["reward"]), case["inputs"]["sequence_length"], **options)
     assert_close(returns, case["expected"])
 
 
 def test_padding_stays_out_of_normalised_returns_and_a_reward_needs_its_place():
     inputs = CASES["discount_normalize_with_padding"]["inputs"]
-    returns = np.asarray(discounted_returns(inputs["reward"], inputs["sequence_length"], discount=0.9, normalize=True))
+    returns = np.asarray(discounted_returns(inputs["reward"], inputs["sequence_length"], discount=0.9, normalise=True))
     real = np.arange(4) < np.array(inputs["sequence_length"])[:, None]
     assert_close([returns[real].mean(), returns[real].std(), np.abs(returns[~real]).max()], [0, 1, 0])
     with pytest.raises(BurnishError, match="needs lengths"):

@@ -41,7 +41,7 @@ def test_whole_number_rewards_of_one_token_are_taken():
 
 
 def test_normalising_counts_real_tokens_only_and_leaves_the_padding_zero():
-    returns = discounted_returns([1, 4, 9], [4, 2, 0], normalize=True)
+    returns = discounted_returns([1, 4, 9], [4, 2, 0], normalise=True)
     np.testing.assert_allclose(returns * np.sqrt(2), [[-1] * 4, [2, 2, 0, 0], [0] * 4], rtol=1e-6)
 
 

@@ -43,7 +43,10 @@ def clear_last_position(tensors):
 
 @pytest.mark.parametrize("corrupt", [scramble, clear_last_position])
 def test_a_corrupted_write_fails_the_export(pretrained, tmp_path, monkeypatch, corrupt):
-    monkeypatch.setattr(exporting, "write_tensors", lambda folder, given: write_tensors(folder, given | corrupt(given)))
+    def write(folder, given, **options):
+        write_tensors(folder, given | corrupt(given), **options)
+
+    monkeypatch.setattr(exporting, "write_tensors", write)
     with pytest.raises(BurnishError, match=r"The export failed: .* written"):
         export(pretrained, pretrained.load(), tmp_path, "")
 

@@ -37,7 +37,7 @@ def wait_for(process, condition):
 @pytest.mark.parametrize(
     ("recipe_of", "kills"),
     [
-        (reward_recipe, 2),
+        (text_recipe, 1),
         pytest.param(text_recipe, 20, marks=pytest.mark.slow),
         pytest.param(reward_recipe, 20, marks=pytest.mark.slow),
         pytest.param(ppo_recipe, 2, marks=pytest.mark.slow),

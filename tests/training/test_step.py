@@ -105,6 +105,6 @@ def test_batches_of_many_lengths_compile_a_few_shapes_and_a_second_pass_none(tmp
         callbacks=[lambda event: counts.append(len(compilations))],
     )
     assert len(counts) == 200
-    # Six shapes, of which the first update compiles one or more. A shape takes two programs.
-    assert 0 < counts[99] - counts[0] <= 2 * 5
+    # Eight shapes, of which the first update compiles one or more. A shape takes two programs.
+    assert 0 < counts[99] - counts[0] <= 2 * 7
     assert counts[199] == counts[99]

@@ -13,6 +13,7 @@ from typing import Annotated
 
 import typer
 
+import burnish
 from burnish.errors import BurnishError, HostLost, Interrupted
 
 app = typer.Typer(
@@ -28,6 +29,19 @@ Recipe = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [key=value
 RecipeOrRun = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE | RUN] [key=value ...]", show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Start the run, or continue it if it is there.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"burnish {burnish.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -50,10 +64,9 @@ def init(task: Annotated[str, typer.Argument(metavar="TASK")]) -> None:
 @app.command()
 def plan(words: Recipe = None) -> None:
     """Show what a run would do, and train nothing."""
-    from burnish.cli.plan import plan_lines
     from burnish.recipe import verbs
 
-    print(*plan_lines(verbs.plan(*_split(words))), sep="\n")
+    print(verbs.plan(*_split(words)))
 
 
 @app.command()

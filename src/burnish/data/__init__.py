@@ -3,25 +3,20 @@
 Public names load on first use, so that reading a file does not import JAX.
 """
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_HOMES = {
-    "Pipeline": "burnish.data.pipeline",
-    "Vocabulary": "burnish.data.vocabulary",
-    "mix": "burnish.data.pipeline",
-    "read": "burnish.data.pipeline",
-    "train_vocabulary": "burnish.data.pipeline",
-}
+from burnish.lazy import on_first_use
 
-__all__ = sorted(_HOMES)
+if TYPE_CHECKING:
+    from burnish.data.pipeline import Pipeline, mix, read, train_vocabulary
+    from burnish.data.vocabulary import Vocabulary
+else:
+    __getattr__, __dir__ = on_first_use(
+        __name__,
+        {
+            "burnish.data.pipeline": ["Pipeline", "mix", "read", "train_vocabulary"],
+            "burnish.data.vocabulary": ["Vocabulary"],
+        },
+    )
 
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'burnish.data' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = ["Pipeline", "Vocabulary", "mix", "read", "train_vocabulary"]

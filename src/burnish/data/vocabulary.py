@@ -24,23 +24,12 @@ class Vocabulary:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self.size: int = max(backend.get_vocab().values(), default=-1) + 1
-        """The rows that an embedding needs."""
+        self._size = max(backend.get_vocab().values(), default=-1) + 1
 
-    @staticmethod
-    def train(texts: Iterable[str], size: int) -> "Vocabulary":
-        """Byte-level BPE, so that any text has ids and decodes to itself. Little text gives fewer than `size` ids."""
-        if not isinstance(size, int | np.integer) or size < _BYTES:
-            raise BurnishError(f"A vocabulary has an id for each byte, so its size is at least {_BYTES}, not {size!r}.")
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        # With a prefix or suffix for subwords, as in WordPiece, ties would be broken by a hash table's order.
-        trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=int(size), initial_alphabet=ByteLevel.alphabet(), show_progress=False
-        )
-        backend.train_from_iterator(_checked(texts), trainer)
-        return Vocabulary(backend)
+    @property
+    def size(self) -> int:
+        """The rows that an embedding needs."""
+        return self._size
 
     @staticmethod
     def load(name: str | os.PathLike[str]) -> "Vocabulary":
@@ -80,6 +69,21 @@ class Vocabulary:
         if outside := [each for each in numbers if not 0 <= each < self.size]:
             raise BurnishError(f"The id {outside[0]} is not in this vocabulary, whose ids are 0 to {self.size - 1}.")
         return self._backend.decode(numbers)
+
+
+def learn_vocabulary(texts: Iterable[str], size: int) -> Vocabulary:
+    """Byte-level BPE, so that any text has ids and decodes to itself. Little text gives fewer than `size` ids."""
+    if not isinstance(size, int | np.integer) or size < _BYTES:
+        raise BurnishError(f"A vocabulary has an id for each byte, so its size is at least {_BYTES}, not {size!r}.")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    # With a prefix or suffix for subwords, as in WordPiece, ties would be broken by a hash table's order.
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=int(size), initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator(_checked(texts), trainer)
+    return Vocabulary(backend)
 
 
 def _checked(texts: Iterable[str]) -> Iterator[str]:

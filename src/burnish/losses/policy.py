@@ -49,12 +49,12 @@ def discounted_returns(
     *,
     discount: float = 1.0,
     width: int | None = None,
-    normalize: bool = False,
+    normalise: bool = False,
 ) -> Float[Array, "row time"]:
     """Q[t] = r[t] + discount * Q[t + 1], and zero past a row's length.
 
     Rewards of shape [row] arrive at each row's last token; the result is `width` wide, by default the longest length.
-    `normalize` standardises the real tokens' returns and leaves the padding zero.
+    `normalise` standardises the real tokens' returns and leaves the padding zero.
     """
     rewards = jnp.asarray(rewards, jnp.float32)
     if lengths is not None and np.shape(lengths) != rewards.shape[:1]:
@@ -72,7 +72,7 @@ def discounted_returns(
         return now, now
 
     returns = jax.lax.scan(back, jnp.zeros(len(rewards)), jnp.where(real, rewards, 0.0).T, reverse=True)[1].T
-    if normalize:
+    if normalise:
         centred = returns - Weighted.where(real, returns).mean
         returns = centred / (jnp.sqrt(Weighted.where(real, centred**2).mean) + 1e-8)
     return jnp.where(real, returns, 0.0)

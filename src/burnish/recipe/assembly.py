@@ -30,7 +30,7 @@ from burnish.nn.weights import changed, initialised
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import FROM_PYTHON
 from burnish.recipe.schema import Recipe, Section
-from burnish.tasks.table import TASKS
+from burnish.tasks.table import kind_of, task_name
 from burnish.tasks.task import Task, TaskKind
 from burnish.training.state import MODEL, Evaluation, Models
 from burnish.training.step import Learning, Step
@@ -150,7 +150,8 @@ class Setup:
             + (f"base_model: {model.name}\n" if on_hub and pretrained else "")
             + f"tags: [burnish]\n---\n\n# {model.name if on_hub else Path(model.name).name}, "
             + ("fine-tuned" if pretrained else "trained from random weights")
-            + f"\n\nTrained by Burnish on the task `{self.recipe.task}`.\n\n## Input format\n\n{self.task.usage()}\n"
+            + f"\n\nTrained by Burnish on the task `{task_name(self.recipe.task)}`."
+            + f"\n\n## Input format\n\n{self.task.usage()}\n"
         )
 
 
@@ -164,7 +165,7 @@ def starting_model(recipe: Recipe) -> Pretrained:
 
 
 def _kind(recipe: Recipe) -> TaskKind:
-    kind = TASKS[recipe.task]
+    kind = kind_of(recipe.task)
     assert isinstance(kind, TaskKind)
     return kind
 

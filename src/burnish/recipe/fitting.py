@@ -14,7 +14,7 @@ from burnish.learner.settings import OptimizerSettings
 from burnish.mesh.layout import ways
 from burnish.models.settings import LoraSettings
 from burnish.recipe.assembly import Setup
-from burnish.recipe.memory import Memory, counted
+from burnish.recipe.memory import Memory, counted, size_text
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def fitting_budget(setup: Setup, lengths: np.ndarray, at_hand: int, chosen: bool
             raise BurnishError(_refusal(setup, lengths, needed, at_hand, budget))
         budget //= 2
     if budget < asked:
-        logger.info("To fit in %s, a micro-batch has %d tokens.", _size(at_hand), budget)
+        logger.info("To fit in %s, a micro-batch has %d tokens.", size_text(at_hand), budget)
     return budget
 
 
@@ -58,7 +58,7 @@ def _remedies(setup: Setup, budget: int) -> Iterator[tuple[str, Setup]]:
 
 
 def _refusal(setup: Setup, lengths: np.ndarray, needed: Memory, at_hand: int, budget: int) -> str:
-    parts = ", ".join(f"{name} {_size(size)}" for name, size in needed.parts.items() if size > needed.peak / 20)
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in needed.parts.items() if size > needed.peak / 20)
     keys: list[str] = []
     advice = (
         "Take a smaller model, a lower data.max_length or train.batch_size, or more devices with mesh.shape=fsdp:N."
@@ -66,18 +66,14 @@ def _refusal(setup: Setup, lengths: np.ndarray, needed: Memory, at_hand: int, bu
     for key, lighter in _remedies(setup, budget):
         keys.append(key)
         if (peak := counted(lighter, lengths).peak) <= at_hand:
-            advice = f"It would need {_size(peak)} with {' '.join(keys)}."
+            advice = f"It would need {size_text(peak)} with {' '.join(keys)}."
             break
     if ways("batch") > ways("embed"):
         advice += ' An axis "fsdp" in mesh.shape, in place of "data", splits the weights and the optimizer too.'
     return (
-        f"The run needs about {_size(needed.peak)} on each device ({parts}), and has {_size(at_hand)}. {advice} "
-        "If there is more memory than that, say so with train.memory_gib."
+        f"The run needs about {size_text(needed.peak)} on each device ({parts}), and has {size_text(at_hand)}. "
+        f"{advice} If there is more memory than that, say so with train.memory_gib."
     )
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
 
 
 @contextmanager

@@ -39,6 +39,10 @@ class Memory:
         return sum(self.parts.values())
 
 
+def size_text(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.2f} MiB"
+
+
 def counted(setup: Setup, lengths: np.ndarray) -> Memory:
     """For records of these lengths. It compiles nothing, so every run can afford it."""
     shapes, learner = setup.pretrained.shapes, setup.learner(setup.recipe.train.steps or 1000)

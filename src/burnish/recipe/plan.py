@@ -60,7 +60,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TablePlan:
     task: str
     model: str
     training: list[DataPlan]
@@ -81,7 +81,7 @@ class Plan:
     splits: Sequence[Split] = ()
 
 
-def make_plan(setup: Setup) -> Plan:
+def make_plan(setup: Setup) -> TablePlan:
     recipe, task = setup.recipe, setup.task
     data = recipe.data
     training = [_survey(setup, setup.training_columns(each), each.limit) for each in sources_of(data).values()]
@@ -97,7 +97,7 @@ def make_plan(setup: Setup) -> Plan:
     shapes = Counter(Shape(*each.ids.shape) for each in tokens)
     learner = setup.learner(steps or 1)
     weights = weights_of(setup.pretrained.shapes)
-    return Plan(
+    return TablePlan(
         recipe.task,
         recipe.model.name,
         training,

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from burnish.decoding.settings import STRATEGY_OF
-from burnish.errors import BurnishError, listing, suggest
+from burnish.errors import BurnishError, listing
 from burnish.recipe.keys import Keys, flatten, locate, parse_override, path_in, within
 from burnish.recipe.schema import Recipe, applicable, idle_keys, refuse_idle, validate
 from burnish.rl.settings import PolicySettings
-from burnish.tasks.table import TASKS
+from burnish.tasks.table import TASKS, kind_of, task_name
 from burnish.training.folder import FORMAT, RECIPE, RunFolder
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -89,19 +89,18 @@ def _idle_without_overrides(written: Keys, recipe: Recipe) -> dict[str, str]:
 
 def _with_defaults(keys: Keys) -> Keys:
     task = keys.get("task")
-    if not isinstance(task, str) or task not in TASKS:
-        if task is None:
-            validate({"task": "", "model.name": ""} | keys, Recipe)  # A misspelt key is the better message.
-            raise BurnishError(f"The recipe needs a task. Pass task=NAME, with one of {listing(TASKS)}.")
-        raise BurnishError(f'Unknown task "{task}".{suggest(str(task), TASKS)}')
+    if task is None:
+        validate({"task": "", "model.name": ""} | keys, Recipe)  # A misspelt key is the better message.
+        raise BurnishError(f"The recipe needs a task. Pass task=NAME, with one of {listing(TASKS)}.")
+    kind = kind_of(str(task))
     if "train.steps" in keys and "train.epochs" in keys:
         raise BurnishError("Give train.steps or train.epochs, not both.")
-    defaults = {key: value(keys) if callable(value) else value for key, value in TASKS[task].defaults.items()}
-    defaults["out"] = str(Path.cwd() / "runs" / task)
+    defaults = {key: value(keys) if callable(value) else value for key, value in kind.defaults.items()}
+    defaults["out"] = str(Path.cwd() / "runs" / task_name(str(task)))
     if "train.steps" not in keys:
         defaults["train.epochs"] = 3.0
     if "train.patience" in keys or keys.get("checkpoint.export") == "best":
-        defaults["checkpoint.best"] = TASKS[task].metric
+        defaults["checkpoint.best"] = kind.metric
     for key, strategy in STRATEGY_OF.items():
         if f"decode.{key}" in keys:
             defaults["decode.strategy"] = strategy

@@ -12,7 +12,7 @@ from burnish.mesh.settings import HOST_KEYS, MeshSettings
 from burnish.recipe.keys import Keys, nest, within
 from burnish.settings import Settings, Text
 from burnish.tasks.settings import TaskSettings
-from burnish.tasks.table import TASKS
+from burnish.tasks.table import TASKS, kind_of
 from burnish.training.folder import FORMAT
 from burnish.training.settings import CheckpointSettings
 
@@ -23,7 +23,7 @@ class Recipe(TaskSettings):
     format: PositiveInt = FORMAT
     """The version of the recipe's and the run folder's format."""
     task: str
-    """What to learn."""
+    """What to learn: the name of a task, or "file.py:name" for a TextTask of your own."""
     out: Text | None = None
     """The run folder. Default: runs/TASK."""
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -42,15 +42,17 @@ class Recipe(TaskSettings):
 
     @property
     def evaluates(self) -> bool:
-        return "data" in TASKS[self.task].unused or self.data.evaluates
+        return "data" in kind_of(self.task).unused or self.data.evaluates
 
     def idle_keys(self) -> dict[str, str]:
-        own, special = TASKS[self.task], {key for kind in TASKS.values() for key in kind.keys}
+        own, special = kind_of(self.task), {key for kind in TASKS.values() for key in kind.keys}
         idle = dict.fromkeys([*own.unused, *special - set(own.keys)], f"the task {self.task} does not use it")
         if self.policy.method != "ppo" and "policy.method" not in idle:
             idle.setdefault("ppo", 'it needs policy.method = "ppo"')
         if self.preference.method == "reward-model" and "preference" not in idle:
             idle |= dict.fromkeys(("data.chat", "data.system", "decode"), "a reward model only scores plain text")
+        if self.eval.decode.strategy != "sample":
+            idle.setdefault("eval.samples", "evaluation gives one completion unless it samples")
         if "eval.metrics" not in idle and not self.eval.metrics:
             idle["eval.decode"] = "evaluation generates nothing without eval.metrics"
         return idle | ({"lora": "random weights must all be trained"} if self.model.weights == "random" else {})
@@ -104,16 +106,18 @@ def validate(keys: Keys, section: type[Section]) -> Section:
     except ValidationError as error:
         # A misspelt key usually explains the other faults, and [eval.decode] repeats those of [decode].
         fault = min(error.errors(), key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"])))
-        raise BurnishError(_explain(fault, list(known_keys(section)))) from None
+        known = [prefix + name for prefix, each in sections(section) for name in each.model_fields]
+        raise BurnishError(_explain(fault, known)) from None
 
 
-def known_keys(section: type[Settings], prefix: str = "") -> Iterator[str]:
+def sections(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, type[Settings]]]:
+    """A section and those within it, each with the beginning of its keys."""
+    yield prefix, section
     for name, field in section.model_fields.items():
-        yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Settings):
                 listed = getattr(field.annotation, "__origin__", None) is list
-                yield from known_keys(kind, f"{prefix}{name}.0." if listed else f"{prefix}{name}.")
+                yield from sections(kind, f"{prefix}{name}.0." if listed else f"{prefix}{name}.")
 
 
 def _explain(fault: Any, known: list[str]) -> str:

@@ -5,12 +5,11 @@ from typing import Any
 
 import tomli_w
 
-from burnish.errors import BurnishError, suggest
 from burnish.recipe.keys import flatten, within
 from burnish.recipe.reading import read_recipe
 from burnish.recipe.schema import applicable
 from burnish.settings import Settings
-from burnish.tasks.table import TASKS
+from burnish.tasks.table import kind_of, task_name
 from burnish.tasks.task import TaskKind
 
 # The keys that a first run is likely to want, with a value to show where the default is to leave them unset.
@@ -41,11 +40,14 @@ _OFFERED: dict[str, Any] = {
 
 
 def starter(task: str) -> str:
-    if task not in TASKS:
-        raise BurnishError(f'Unknown task "{task}".{suggest(task, TASKS)}')
-    kind = TASKS[task]
+    kind = kind_of(task)
     roles = kind.roles if isinstance(kind, TaskKind) else ()
-    given = {"task": task, "out": f"runs/{task}", **({"data.train": "train.csv"} if roles else {}), **kind.starter}
+    given = {
+        "task": task,
+        "out": f"runs/{task_name(task)}",
+        **({"data.train": "train.csv"} if roles else {}),
+        **kind.starter,
+    }
     recipe = read_recipe(given)
     defaults = flatten(applicable(recipe))
     offered = {key: defaults.get(key, shown) for key, shown in _OFFERED.items()}
@@ -58,7 +60,7 @@ def starter(task: str) -> str:
             continue
         table, _, name = key.rpartition(".")
         lines = textwrap.wrap(_description(recipe, key), 110, initial_indent="# ", subsequent_indent="# ")
-        lines.append(("" if key in given else "# ") + f"{name} = {_toml(value)}")
+        lines.append(("" if key in given else "# ") + f"{name} = {toml_value(value)}")
         tables.setdefault(table, []).append("\n".join(lines))
     sections = [_heading(table) + "\n\n".join(entries) for table, entries in tables.items()]
     opening = f"# {kind.summary}\n# Check it with `burnish plan FILE`, and run it with `burnish train FILE`.\n"
@@ -77,7 +79,7 @@ def _description(recipe: Settings, key: str) -> str:
     return type(section).model_fields[name].description
 
 
-def _toml(value: Any) -> str:
+def toml_value(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items()) + " }"
     return tomli_w.dumps({"value": value}).removeprefix("value = ").strip()

@@ -22,7 +22,7 @@ from burnish.recipe.fitting import fitting_budget
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.job import TaskJob
 from burnish.recipe.memory import memory_at_hand
-from burnish.recipe.plan import Plan, make_plan
+from burnish.recipe.plan import TablePlan, make_plan
 from burnish.recipe.runner import Training
 from burnish.recipe.schema import Recipe
 from burnish.recipe.trained import Trained, check_step
@@ -61,7 +61,7 @@ class TableRunner:
 
         return Training(recipe, job, step, job.steps, setup.shapes, begin, setup.task.callbacks())
 
-    def plan(self) -> Plan:
+    def plan(self) -> TablePlan:
         self._setup.task.check_training()
         check_divides(self._setup.shapes)
         plan = make_plan(self._setup)

@@ -25,7 +25,8 @@ from burnish.recipe.control_runner import ControlPlan, ControlRunner
 from burnish.recipe.fitting import advising_on_memory
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import Keys, flatten, path_in
-from burnish.recipe.plan import Plan
+from burnish.recipe.plan import TablePlan
+from burnish.recipe.plan_text import plan_lines
 from burnish.recipe.reading import Overrides, Source, read_recipe, run_folder_of
 from burnish.recipe.resuming import check_same_on_all_hosts, check_same_run, contents_of, derived_keys, record_of
 from burnish.recipe.runner import Runner
@@ -33,7 +34,7 @@ from burnish.recipe.schema import Recipe, applicable, validate
 from burnish.recipe.starting import check_selection, open_run
 from burnish.recipe.table_runner import TableRunner
 from burnish.recipe.trained import Trained, find_trained
-from burnish.tasks.table import TASKS
+from burnish.tasks.table import kind_of, task_name
 from burnish.tasks.task import TaskKind
 from burnish.training.allocator import reusing_memory
 from burnish.training.compilation import keep_compiled_programs
@@ -50,9 +51,27 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` gives."""
+
     folder: Path
     metrics: Metrics
     """The last line of metrics.jsonl."""
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `plan` gives. Printed, it is all that `burnish plan` shows."""
+
+    steps: int | None
+    """None if the size of the data is unknown."""
+    parameters: int
+    trainable: int
+    peak_bytes: int | None
+    """On each device. None for an agent in an environment."""
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 @reusing_memory()
@@ -82,7 +101,7 @@ def train(
         settings = given
         if continuing:
             stored = folder.manifest()["settings"]
-            if stored.get("task") == given.task:
+            if task_name(stored.get("task", "")) == task_name(given.task):
                 settings = validate(derived_keys(folder) | _keys(given), Recipe)
                 stored = _keys(validate(stored, Recipe))  # Gives keys added since then their defaults.
             if folder.manifest().get("own_optimizer", False) != (optimizer is not None):
@@ -107,8 +126,14 @@ def train(
     return Result(folder.path, loop.metrics or folder.log.last_metrics())
 
 
-def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan | ControlPlan:
+def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan:
     """What `train` would do. It reads a sample of the data and no weights, and writes nothing."""
+    found = survey(recipe, overrides)
+    peak = found.memory.peak if isinstance(found, TablePlan) else None
+    return Plan(found.steps, found.parameters, found.trainable, peak, "\n".join(plan_lines(found)))
+
+
+def survey(recipe: Source, overrides: Overrides = ()) -> TablePlan | ControlPlan:
     settings, inputs = _read(recipe, overrides)
     check_selection(settings.train, settings.checkpoint, settings.evaluates)
     with using(Layout.of(settings.mesh, jax.local_device_count() * (settings.mesh.processes or 1))):
@@ -119,7 +144,7 @@ def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
     """A run's `stored` mesh is passed over where its devices are not at hand, so that the folder opens anywhere."""
     keep_compiled_programs()
     mesh = recipe.mesh
-    if "mesh" in TASKS[recipe.task].unused:
+    if "mesh" in kind_of(recipe.task).unused:
         return Layout.of(mesh, 1)
     if stored is not None and mesh.shape is not None and mesh.shape == stored.mesh.shape:
         join(mesh)
@@ -129,7 +154,7 @@ def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
 
 
 def _runner(recipe: Recipe, inputs: Inputs, trained: Trained | None = None) -> Runner:
-    if isinstance(TASKS[recipe.task], TaskKind):
+    if isinstance(kind_of(recipe.task), TaskKind):
         return TableRunner(recipe, inputs, trained)
     return ControlRunner(recipe, trained)
 
@@ -197,7 +222,7 @@ def export(run: PathLike, folder: PathLike, *, step: int | None = None, adapter:
 def _spread(recipe: Recipe) -> Layout | None:
     """Fully sharded over this host's devices, so that none needs the whole model."""
     devices = jax.local_devices()
-    if "mesh" in TASKS[recipe.task].unused:
+    if "mesh" in kind_of(recipe.task).unused:
         return None
     return Layout.of(MeshSettings(shape=f"fsdp:{len(devices)}"), 0).on(devices)
 
@@ -219,7 +244,7 @@ def report(*runs: PathLike, output: PathLike | None = None) -> Path:
 
 
 def _head(recipe: Recipe) -> str | None:
-    kind = TASKS[recipe.task]
+    kind = kind_of(recipe.task)
     return kind.head_for(recipe) if isinstance(kind, TaskKind) else None
 
 
@@ -230,7 +255,8 @@ def _open(recipe: Source, overrides: Overrides) -> tuple[Runner, Layout]:
             logger.warning("A recipe stands for its starting model. For the trained one, name %s instead.", out.path)
         return _runner(settings, inputs), _layout(settings)
     stored = read_recipe(recipe)
-    if (settings.task != stored.task and _head(settings) != "generation") or _head(settings) != _head(stored):
+    other_task = task_name(settings.task) != task_name(stored.task)
+    if (other_task and _head(settings) != "generation") or _head(settings) != _head(stored):
         raise BurnishError(
             f"The model in {folder.path} was trained for {stored.task}, and cannot be read as another kind. "
             f"To start from it, use model.name={folder.path}."

@@ -1,8 +1,10 @@
 """The tasks, by their names in a recipe."""
 
+from burnish.errors import BurnishError, suggest
 from burnish.tasks.control.kind import CONTROL
 from burnish.tasks.fill_mask import FILL_MASK
 from burnish.tasks.multiple_choice import MULTIPLE_CHOICE
+from burnish.tasks.own import own_kind
 from burnish.tasks.preference_tuning import PREFERENCE_TUNING
 from burnish.tasks.question_answering import QUESTION_ANSWERING
 from burnish.tasks.retrieval.task import RETRIEVAL
@@ -26,3 +28,16 @@ TASKS: dict[str, TaskKind | EnvironmentKind] = {
     "retrieval": RETRIEVAL,
     "control": CONTROL,
 }
+
+
+def kind_of(task: str) -> TaskKind | EnvironmentKind:
+    if ":" in task:
+        return own_kind(task)
+    if task not in TASKS:
+        raise BurnishError(f'Unknown task "{task}".{suggest(task, TASKS)}')
+    return TASKS[task]
+
+
+def task_name(task: str) -> str:
+    """Without the place of a user's file, which may move."""
+    return task.rpartition(":")[2]

@@ -10,7 +10,7 @@ import numpy as np
 from burnish.data.cells import cell_numbers
 from burnish.data.columns import WEIGHT, Columns, Form
 from burnish.data.dataset import Dataset, Record
-from burnish.data.packing import Batch, Example, Ladder
+from burnish.data.packing import Batch, Ladder
 from burnish.data.table import Row, Tally
 from burnish.errors import BurnishError, listing
 from burnish.losses import Weighted, squared_error
@@ -90,10 +90,6 @@ class TextRegression(WholeTexts):
 
     def encoding_settings(self) -> Any:
         return [self.names, self.pad, self.trained_on]
-
-    def example(self, record: Record) -> Example:
-        values: Record = {name: record[name] for name in ("target", "weight") if name in record}
-        return Example(record["ids"], {"types": record["types"]}, values)
 
     def show(self, record: Record) -> str:
         return f"{self.tokenizer.spell(record['ids'])} ⟦{', '.join(f'{each:g}' for each in record['target'])}⟧"

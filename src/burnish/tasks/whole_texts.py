@@ -6,7 +6,7 @@ import numpy as np
 
 from burnish.data.columns import Columns, Form
 from burnish.data.dataset import Dataset, Record, keep_long_row
-from burnish.data.packing import Ladder
+from burnish.data.packing import Example, Ladder
 from burnish.data.pairs import Layout, bare_ids, shares
 from burnish.data.table import Row, Tally
 from burnish.data.tokenizer import named_token
@@ -47,6 +47,10 @@ class WholeTexts(Scoring):
                 while length > 1 and ids[length - 1] == self.pad:
                     length -= 1
                 yield row, {"ids": ids[:length], "types": types[:length], "length": length}
+
+    def example(self, record: Record) -> Example:
+        values: Record = {name: record[name] for name in ("target", "weight") if name in record}
+        return Example(record["ids"], {"types": record["types"]}, values)
 
     def scored(self, model: Model, dataset: Dataset, ladder: Ladder) -> Iterator[tuple[Record, np.ndarray]]:
         for records in dataset.batches(ladder.examples):

@@ -36,11 +36,20 @@ def reusing_memory() -> Iterator[None]:
     if (libc := _glibc()) is None:
         yield
         return
+    import jax.monitoring
+
+    def after_compiling(event: str, *_: object, **__: object) -> None:
+        # The compiler's leavings split the kept block, so the next scratch memory would come on top of it.
+        if event.endswith("backend_compile_duration"):
+            libc.malloc_trim(0)
+
+    jax.monitoring.register_event_duration_secs_listener(after_compiling)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
+        jax.monitoring.unregister_event_duration_listener(after_compiling)
         libc.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
         libc.mallopt(_TRIM_THRESHOLD, _USUAL_TRIM_THRESHOLD)
         libc.malloc_trim(0)

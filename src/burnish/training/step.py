@@ -158,7 +158,8 @@ class Step:
             kept = (loss, learning.model, models, batch, scales, np.asarray(index == 0))
             buffer, (terms, self._untrained) = _accumulate(kept, buffer)
             assert not self._untrained or len(update.batches) == 1, "Statistics need the whole batch at once."
-            parts.append(terms)
+            # A CPU would take the next call's scratch memory before it has freed this one's.
+            parts.append(jax.block_until_ready(terms) if jax.default_backend() == "cpu" else terms)
         self._buffer = buffer
         return buffer, total(parts)
 

@@ -17,7 +17,7 @@ from burnish.data.pipeline.passes import Origin
 from burnish.data.pipeline.pipeline import Names, Pipeline, names
 from burnish.data.readers import ReadSettings, read_table
 from burnish.data.table import Row, Table, Tally
-from burnish.data.vocabulary import Vocabulary
+from burnish.data.vocabulary import Vocabulary, learn_vocabulary
 from burnish.errors import BurnishError, brief, suggest
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def train_vocabulary(source: Any, column: str, size: int) -> Vocabulary:
         raise BurnishError(f"train_vocabulary takes the name of one column, but got {brief(column)}.")
     pipeline = source if isinstance(source, Pipeline) else read(source)
     rows = islice(pipeline._passes.one(0), _ENDLESS_SAMPLE if pipeline._origin.endless else None)
-    return Vocabulary.train((cell_text(row, spelling(row, column)) for row in rows), size)
+    return learn_vocabulary((cell_text(row, spelling(row, column)) for row in rows), size)
 
 
 def _options(given: dict[str, Any]) -> ReadSettings:

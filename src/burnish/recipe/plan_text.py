@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from burnish.recipe.control_runner import ControlPlan
-from burnish.recipe.memory import Memory
-from burnish.recipe.plan import DataPlan, Plan
+from burnish.recipe.memory import Memory, size_text
+from burnish.recipe.plan import DataPlan, TablePlan
 
 _BAR = 40
 _LONGEST_EXAMPLE = 500
 
 
-def plan_lines(plan: Plan | ControlPlan) -> Iterator[str]:
+def plan_lines(plan: TablePlan | ControlPlan) -> Iterator[str]:
     return _control(plan) if isinstance(plan, ControlPlan) else _tables(plan)
 
 
@@ -31,7 +31,7 @@ def _control(plan: ControlPlan) -> Iterator[str]:
     yield f"  {plan.trainable:,} trainable parameters of {plan.parameters:,}"
 
 
-def _tables(plan: Plan) -> Iterator[str]:
+def _tables(plan: TablePlan) -> Iterator[str]:
     yield f"{plan.task} with {plan.model}"
     for source in plan.training:
         yield from _data("Training data", source)
@@ -55,7 +55,7 @@ def _tables(plan: Plan) -> Iterator[str]:
     yield from _memory(plan.memory, each_device=bool(plan.mesh))
 
 
-def _mesh(plan: Plan) -> Iterator[str]:
+def _mesh(plan: TablePlan) -> Iterator[str]:
     yield f"\nOn the mesh {plan.mesh}, as whole shape, axes of each dimension, and one device's part"
     names = [split.name + (f" ({split.count})" if split.count > 1 else "") for split in plan.splits]
     for name, split in zip(names, plan.splits, strict=True):
@@ -96,20 +96,16 @@ def _shortened(example: str) -> str:
 
 def _memory(memory: Memory, each_device: bool) -> Iterator[str]:
     fits = memory.at_hand is None or memory.peak <= memory.at_hand
-    heading = f"\nPeak memory: {_size(memory.peak)}{' on each device' * each_device}"
+    heading = f"\nPeak memory: {size_text(memory.peak)}{' on each device' * each_device}"
     if memory.at_hand is None:
         yield f"{heading}. This machine does not have that mesh"
     else:
         verdict = "it fits" if fits else "IT DOES NOT FIT"
-        yield f"{heading}, of {_size(memory.at_hand)} at hand on the {memory.device}; {verdict}"
-    yield from (f"  {name:24} {_size(size):>10}" for name, size in memory.parts.items() if size)
+        yield f"{heading}, of {size_text(memory.at_hand)} at hand on the {memory.device}; {verdict}"
+    yield from (f"  {name:24} {size_text(size):>10}" for name, size in memory.parts.items() if size)
     if memory.save:
-        yield f"  A save during training can add up to {_size(memory.save)} while it is written."
+        yield f"  A save during training can add up to {size_text(memory.save)} while it is written."
     if not memory.compiled:
         yield "  The working memory is counted from the model's shape, without compiling."
     if not fits:
         yield "  `burnish train` will take a smaller micro-batch, or name the settings that make it fit."
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.2f} MiB"
