@@ -58,7 +58,7 @@ with tempfile.TemporaryDirectory() as scratch:
     adversarial = {
         "task": "reward-tuning",
         "model.name": start,
-        "reward": [{"discriminator": True, "learning_rate": 3e-3, "warm_up": 100}],
+        "reward": [{"discriminator": True, "learning_rate": 3e-3, "warmup_steps": 100}],
         "policy": {"discount": 0.0, "kl_weight": 0.2, "group_size": 2},
         "train": {"steps": 300, "batch_size": 128},
         "optimizer.learning_rate": 3e-4,

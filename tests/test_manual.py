@@ -48,7 +48,9 @@ def desk(tiny_hub, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     Path("recipe.toml").write_text(RECIPE)
     Path("pairs.csv").write_text("question,answer\n" + "".join(f"{one},{other}\n" for one, other in PAIRS))
-    Path("tickets.csv").write_text("text,label\n" + "".join(f"{one},{at % 2}\n" for at, (one, _) in enumerate(PAIRS)))
+    tickets = "".join(f"{one},{at % 2},{one},{other},{'AB'[at % 2]}\n" for at, (one, other) in enumerate(PAIRS))
+    for name in ("tickets.csv", "new-tickets.csv"):
+        Path(name).write_text("text,label,Subject,Description,Category\n" + tickets)
     for name in ("prompts.txt", "texts.txt", "questions.txt", "answers.txt", "new.txt"):
         Path(name).write_text("the cat\nthe dog\n")
     write_rows(Path("pairs.jsonl"), [{"prompt": one, "chosen": other, "rejected": "no"} for one, other in PAIRS])

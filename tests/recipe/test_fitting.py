@@ -1,7 +1,9 @@
+import itertools
 import re
 import tomllib
 
 import jax
+import optax
 import pytest
 
 import burnish
@@ -12,6 +14,7 @@ from burnish.recipe.job import TaskJob
 from burnish.recipe.memory import counted
 from burnish.recipe.reading import read_recipe
 from burnish.recipe.table_runner import TableRunner
+from tests.tiny import write_llama
 
 
 @pytest.fixture
@@ -23,12 +26,28 @@ def recipe(gpt2_folder, tmp_path):
 
 def needed_gib(recipe, budget):
     setup = set_up(read_recipe(recipe | {"train.micro_batch_tokens": budget}), Inputs())
-    return counted(setup, TaskJob(setup).feeds[0].records.lengths).peak / 2**30
+    return counted(setup, TaskJob(setup).feeds[0].records.lengths, 2).peak / 2**30
 
 
 def test_the_micro_batch_shrinks_to_the_memory_at_hand_and_is_stored_with_the_run(recipe):
     run = burnish.train(recipe | {"train.memory_gib": needed_gib(recipe, 256) * 1.01}).folder
     assert tomllib.loads((run / "recipe.toml").read_text())["train"]["micro_batch_tokens"] == 256
+    smaller = {"train.memory_gib": needed_gib(recipe, 128) * 1.01}
+    assert TableRunner(read_recipe(run, smaller), Inputs()).training(None, True).recipe.train.micro_batch_tokens == 128
+
+
+def test_the_count_knows_the_runs_real_length_and_the_users_own_optimizer(recipe):
+    long = {"train.steps": None, "train.epochs": 5000, "optimizer.pruning.end_step": 4000}
+    assert TableRunner(read_recipe(recipe, long), Inputs()).training(None).steps == 5000
+    tight = read_recipe(recipe, {"train.memory_gib": needed_gib(recipe, 128) * 0.99, "train.micro_batch_tokens": 128})
+    assert TableRunner(tight, Inputs()).training(optax.sgd(0.1)).steps == 2
+
+
+def test_endless_rows_are_not_counted_at_the_models_limit(recipe, tmp_path):
+    model, inputs = write_llama(tmp_path / "long", max_position_embeddings=2**17), Inputs()
+    keys = {"model.name": model, "data.train": lambda: itertools.repeat("a day"), "data.endless": True}
+    endless = read_recipe(inputs.lift(recipe | keys | {"train.memory_gib": 0.2}))
+    assert TableRunner(endless, inputs).training(None).steps == 2
 
 
 @pytest.mark.parametrize("share", [1.0, 0.95])

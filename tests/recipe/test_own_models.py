@@ -294,3 +294,16 @@ def test_a_notebook_trains_is_interrupted_and_goes_on(tmp_path):
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
+
+
+def test_a_label_past_the_last_class_is_refused_in_the_first_batch_and_skipped_in_a_later_one(tmp_path):
+    def trainer(*labels):
+        batches = [{"x": np.ones((2, 3), np.float32), "label": np.array([0, label])} for label in labels]
+        objective = burnish.Objective(
+            lambda model, batch: losses.cross_entropy(model(batch["x"]), batch["label"]), batches
+        )
+        return burnish.Trainer(nn.Dense(2), objective, {"train.steps": 2}, out=tmp_path)
+
+    with pytest.raises(burnish.BurnishError, match="Label 2 is out of range: the logits have 2 classes"):
+        trainer(2)
+    assert trainer(1, 2).run()["skipped"] == 1

@@ -20,13 +20,29 @@ from burnish.recipe.reference import choices
 from burnish.recipe.schema import Recipe, sections
 from burnish.settings import Settings
 from burnish.tasks.table import TASKS
-from tests.training.runs import read_rows
+from tests.training.runs import PAIRS, read_rows
 
 HERE = Path(__file__).parent
-EXAMPLES = [
-    pytest.param(recipe, marks=() if recipe.parent.name in ("text-classification", "control") else pytest.mark.slow)
-    for recipe in sorted(HERE.parents[1].glob("examples/*/recipe.toml"))
-]
+EXAMPLES = HERE.parents[1] / "examples"
+SHORT = {"env.rollout_steps": 200, "env.count": 1, "train.env_steps": 200, "eval.episodes": 1}
+SOURCES = [{"train": EXAMPLES / "seq2seq" / "train.csv", "name": name} for name in "ab"]
+# An example, and the keys that change its outputs.
+RUNS = {recipe.parent.name: (recipe.parent.name, {}) for recipe in sorted(EXAMPLES.glob("*/recipe.toml"))} | {
+    "search": ("retrieval", {"retrieval.loss": "sigmoid", "search.candidates": EXAMPLES / "retrieval" / "pairs.csv"}),
+    "several-labels": ("text-classification", {"data.label_separator": ","}),
+    "reward-model": ("preference-tuning", {"preference.method": "reward-model"}),
+    "ppo": ("reward-tuning", {"policy.method": "ppo", "ppo.value_buckets": 2}),
+    "self-critical": ("reward-tuning", {"policy.method": "self-critical"}),
+    "discriminator": (
+        "text-generation",
+        {"task": "reward-tuning", "reward": [{"discriminator": True, "warmup_steps": 0}]},
+    ),
+    "learner": (
+        "seq2seq",
+        {"data.train": None, "data.source": SOURCES, "optimizer": {"l1": 0.1, "l2": 0.1, "tracker": {}}},
+    ),
+}
+QUICK = ("text-classification", "control")
 # Users get these from Burnish, and do not construct them.
 RECEIVED = {"Event", "Layer", "Pipeline", "Plan", "Result", "Vocabulary"}
 
@@ -75,7 +91,7 @@ def python_names(module):
 
 
 def test_the_python_names_are_those_listed():
-    check("python", python_names(burnish))
+    check("python", ["burnish.__version__"] * hasattr(burnish, "__version__") + list(python_names(burnish)))
 
 
 def test_the_commands_and_flags_are_those_listed():
@@ -95,18 +111,21 @@ def test_the_recipe_keys_are_those_listed():
     check("recipe", sorted(lines))
 
 
-@pytest.mark.parametrize("recipe", EXAMPLES, ids=lambda path: path.parent.name)
-def test_each_example_trains_and_its_output_keys_are_those_listed(recipe, tiny_hub, tmp_path):
-    name = recipe.parent.name
-    short = {"env.rollout_steps": 200, "env.count": 1, "train.env_steps": 200, "eval.episodes": 1}
-    run = burnish.train(recipe, {"out": tmp_path} | (short if name == "control" else {"train.steps": 1})).folder
-    rows = min(file for file in recipe.parent.iterdir() if file.suffix in (".csv", ".jsonl", ".txt"))
+def keys_in(line):
+    """With those of the objects in a list."""
+    nested = [(key, value[0]) for key, value in line.items() if value and isinstance(value, list)]
+    return [*line, *(f"{key}[].{name}" for key, first in nested if isinstance(first, dict) for name in first)]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RUNS])
+def test_each_example_trains_and_its_output_keys_are_those_listed(name, tiny_hub, tmp_path):
+    folder, keys = EXAMPLES / RUNS[name][0], RUNS[name][1] | (SHORT if name == "control" else {"train.steps": 1})
+    run = burnish.train(folder / "recipe.toml", keys | {"out": tmp_path}).folder
+    rows = min(file for file in folder.iterdir() if file.suffix in (".csv", ".jsonl", ".txt"))
     written = {file.name: read_rows(file) for file in run.glob("*.jsonl")}
-    written["predict"] = [next(burnish.predict(run, input=rows))]
-    check(
-        f"outputs/{name}",
-        sorted({f"{where}: {key}" for where, lines in written.items() for line in lines for key in line}),
-    )
+    written["predict"] = [next(burnish.predict(run, input=PAIRS if name == "reward-model" else rows))]
+    found = {f"{where}: {key}" for where, lines in written.items() for line in lines for key in keys_in(line)}
+    check(f"outputs/{name}", sorted(found))
 
 
 @pytest.mark.slow

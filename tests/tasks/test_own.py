@@ -56,7 +56,7 @@ def test_an_empty_slot_cannot_poison_the_gradient(recipe):
     ("parts", "message"),
     [
         ({"target": "lambda cell: 1 / int(cell)"}, r"rows.jsonl, line 1: the task's target failed with ZeroDivision"),
-        ({"target": "lambda cell: [0] * (1 + int(cell))"}, r"line 2: its target has the shape \(2,\)"),
+        ({"target": "lambda cell: [0] * (1 + int(cell))"}, r"line 2: its target is int32\[2\], and others"),
         ({"target": "lambda cell: None"}, "a finite number or a flat list"),
         ({"outputs": "2"}, r"should give one number, but gave the shape \(2,\)"),
         ({"outputs": "0"}, "a whole number above 0"),
@@ -68,6 +68,13 @@ def test_a_mistake_in_the_task_is_named_before_the_run_folder_is_made(recipe, pa
     with pytest.raises(BurnishError, match=message):
         burnish.train(keys)
     assert not keys["out"].exists()
+
+
+def test_whole_number_targets_can_index_the_outputs_and_predictions_are_strict_json(recipe):
+    parts = {"outputs": "4", "target": "int", "loss": "lambda outputs, target: -outputs[target]", "metrics": "{}"}
+    keys = recipe(**parts, predict="lambda outputs: {'z': outputs.argmax(), 'a': outputs * jnp.nan}")
+    (row,) = burnish.predict(burnish.train(keys).folder, input=["a day"])
+    assert list(row) == ["z", "a"] and row["z"] in range(4) and row["a"] == [None] * 4
 
 
 def test_a_misspelt_task_gets_a_suggestion(recipe):

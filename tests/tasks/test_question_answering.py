@@ -82,7 +82,7 @@ def test_a_run_learns_to_cut_answers_from_the_context_and_to_give_none(run):
     ("keys", "null_logits", "expected"),
     [
         ({}, (9, 9), "s t u"),
-        ({"answer.max_tokens": 2}, (9, 9), "u"),
+        ({"answer.max_length": 2}, (9, 9), "u"),
         ({"answer.allow_empty": True}, (9, 9), ""),
         ({"answer.allow_empty": True}, (9, 1), "s t u"),
     ],
@@ -150,8 +150,8 @@ def test_the_export_gives_the_same_answers_in_transformers(recipe, tmp_path, wri
 
 
 def test_answers_that_the_settings_rule_out_are_reported(recipe, caplog, monkeypatch):
-    opened = Opened(recipe | {"answer.max_tokens": 2, "answer.allow_empty": False}, ROWS)
-    assert opened.tally["with an answer longer than answer.max_tokens"] == 1
+    opened = Opened(recipe | {"answer.max_length": 2, "answer.allow_empty": False}, ROWS)
+    assert opened.tally["with an answer longer than answer.max_length"] == 1
     monkeypatch.setattr(opened.task, "token_outputs", lambda model, parts, ladder: [np.zeros((20, 2))] * len(parts))
     opened.setup.evaluate({"model": None}, opened.setup.training_data(opened.setup.recipe.data))
     assert "1 questions have no answer, but the model must give one" in caplog.text

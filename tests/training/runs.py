@@ -80,7 +80,7 @@ def reward_recipe(folder, rows=PROMPTS, reward=VOWELS):
 def adversarial_recipe(folder):
     recipe = reward_recipe(folder, [row | {"completion": "7777777"} for row in PROMPTS])
     del recipe["reward.0.function"]
-    return recipe | {"reward.0.discriminator": True, "reward.0.learning_rate": 1e-2, "reward.0.warm_up": 3}
+    return recipe | {"reward.0.discriminator": True, "reward.0.learning_rate": 1e-2, "reward.0.warmup_steps": 3}
 
 
 def ppo_recipe(folder):

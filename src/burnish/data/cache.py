@@ -48,7 +48,8 @@ def prepare(columns: Columns, encode: Encoder, limit: int | None, home: str | bo
                 f"Cannot write tokenised data in {folder}: {error.strerror or error}. Choose a folder with data.cache."
             ) from error
         parts = list(_whole_parts(folder))
-    notes = _notes(parts[-1])
+    if not parts or not (notes := _notes(parts[-1]))["last"]:
+        raise BurnishError(f"The tokenised data in {folder} changed while it was written. Run the command again.")
     dataset = Dataset([part for part in parts if len(part)])
     summary = describe_tally(Tally(notes["passed_over"]) + Tally(notes["changed"]))
     if not len(dataset):
@@ -116,7 +117,7 @@ def _fill(folder: Path, done: list[pa.RecordBatch], columns: Columns, encode: En
         totals = {"rows": rows, "changed": changed, "passed_over": passed_over if last else {}}
         part = pa.concat_batches(waiting) if waiting else pa.record_batch({"length": pa.array([], pa.int64())})
         part = part.replace_schema_metadata({"notes": json.dumps(totals | {"last": last})})
-        partial = folder / f".{number}-{os.getpid()}.partial"
+        partial = folder / f".{number}-{os.urandom(8).hex()}.partial"  # Hosts that share the cache may share a pid.
         try:
             with partial.open("wb") as file:
                 with pa.ipc.new_file(file, part.schema) as writer:

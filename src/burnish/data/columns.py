@@ -214,7 +214,8 @@ def bind(table: Table, forms: Sequence[Form], settings: DataSettings, unlikely: 
     required = (open_forms or forms)[0].required
     known = {*given, *templates, *by_name(required, free, synonyms=True)}
     example = next((role for role in reversed(required) if role not in known), required[-1])
-    joining = f", or join several with data.templates.{example}" if example in ("prompt", "text") else ""
+    template = f'"data.templates.{example}={{ONE}}: {{ANOTHER}}"'
+    joining = f", or join several with {template}" if example in ("prompt", "text") else ""
     raise BurnishError(
         f"{table.name} has the columns {listing(table.columns)}, but this task needs {wanted}. "
         f"Say which column is which, as in data.columns.{example}=NAME{joining}."

@@ -60,14 +60,16 @@ def _counted(function: Callable[[Any, Any, Array], Any]) -> Transformation:
     )
 
 
-def regularise(l1: float = 0.0, l2: float = 0.0, exempt: Sequence[str] = ()) -> Transformation:
+def regularise(l1: float = 0.0, l2: float = 0.0, unregularised: Sequence[str] = ()) -> Transformation:
     """Adds l2 * weight + l1 * sign(weight). The state holds the terms, as `l1_loss` and `l2_loss`."""
 
     def init(params: Any) -> dict[str, Array]:
-        return penalties(params, l1, l2, matching(exempt, by_name(params), "exempt"))
+        return penalties(params, l1, l2, matching(unregularised, by_name(params), "unregularised"))
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        return regularised(updates, params, l1, l2, matching(exempt, by_name(params), "exempt")), init(params)
+        return regularised(updates, params, l1, l2, matching(unregularised, by_name(params), "unregularised")), init(
+            params
+        )
 
     return Transformation(init, update)
 

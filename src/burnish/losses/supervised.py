@@ -4,6 +4,8 @@ Inputs are cleared where their weight is zero before any arithmetic: masking onl
 there into the gradient.
 """
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,28 +22,30 @@ def cross_entropy(
     lengths: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "token",
-    smoothing: float = 0.0,
+    label_smoothing: float = 0.0,
 ) -> Weighted:
     """-log softmax(logits)[label]. Negative labels are ignored, and nothing is shifted.
 
-    `smoothing` spreads that share of the target evenly over all classes (Szegedy et al. 2016).
+    `label_smoothing` spreads that share of the target evenly over all classes (Szegedy et al. 2016).
 
     A label past the last class is an error. Compiled code cannot raise, so there it gives NaN.
     """
-    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    logits, labels = jnp.asarray(logits), labels if isinstance(labels, jax.Array) else np.asarray(labels)
     if labels.shape != logits.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise BurnishError(
             f"Logits of shape {logits.shape} need whole-number labels of shape {logits.shape[:-1]}, "
             f"but got {labels.dtype} of shape {labels.shape}."
         )
-    weight = jnp.where(labels >= 0, spread(labels.shape, lengths, weights), 0.0)
-    labels = jnp.where(weight != 0, labels, 0)
-    if not isinstance(labels, jax.core.Tracer) and (largest := np.max(labels, initial=0)) >= logits.shape[-1]:
+    # Labels that are known stay so, although the logits are being traced.
+    with nullcontext() if isinstance(labels, jax.core.Tracer) else jax.ensure_compile_time_eval():
+        weight = jnp.where(labels >= 0, spread(labels.shape, lengths, weights), 0.0)
+        labels = jnp.where(weight != 0, labels, 0)
+    if not isinstance(labels, jax.core.Tracer) and (largest := np.asarray(labels).max(initial=0)) >= logits.shape[-1]:
         raise BurnishError(f"Label {largest} is out of range: the logits have {logits.shape[-1]} classes.")
     log_probs = jax.nn.log_softmax(cleared(logits, weight))
     chosen = jnp.take_along_axis(log_probs, labels[..., None], -1, mode="fill", fill_value=jnp.nan)[..., 0]
-    if smoothing:
-        chosen = (1 - smoothing) * chosen + smoothing * log_probs.mean(-1)
+    if label_smoothing:
+        chosen = (1 - label_smoothing) * chosen + label_smoothing * log_probs.mean(-1)
     return reduce(-chosen, weights=weight, reduction=reduction)
 
 

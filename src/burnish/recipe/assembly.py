@@ -44,6 +44,8 @@ class Setup:
     pretrained: Pretrained
     task: Task
     inputs: Inputs
+    optimizer: optax.GradientTransformation | None = None
+    """The user's own, in place of the recipe's."""
 
     def training_columns(self, data: DataSettings) -> Columns:
         if data.train is None:
@@ -90,7 +92,7 @@ class Setup:
         assert self.recipe.train.micro_batch_tokens is not None
         return Ladder.for_lengths(lengths, examples, self.recipe.train.micro_batch_tokens)
 
-    def learner(self, steps: int, optimizer: optax.GradientTransformation | None = None) -> Learner:
+    def learner(self, steps: int) -> Learner:
         shapes = self.pretrained.shapes
         settings, seed = self.recipe.optimizer.resolved(steps), self.recipe.seed
         return Learner(
@@ -99,7 +101,7 @@ class Setup:
             steps=steps,
             seed=seed,
             hidden_size=shapes.body.width,
-            optimizer=optimizer,
+            optimizer=self.optimizer,
         )
 
     def step(self, learner: Learner, steps: int, start: Callable[[], Model], evaluating: bool) -> Step:

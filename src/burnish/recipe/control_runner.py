@@ -71,7 +71,7 @@ class ControlRunner:
     def __init__(self, recipe: Recipe, trained: Trained | None = None) -> None:
         self._recipe, self._trained, self._task = recipe, trained, Control(recipe)
 
-    def training(self, optimizer: optax.GradientTransformation | None) -> Training:
+    def training(self, optimizer: optax.GradientTransformation | None, resuming: bool = False) -> Training:
         task, job, step = self._task, ControlJob(self._task), Step({MODEL: Learning(self._learner(optimizer))})
         pinned = self._recipe.optimizer.pinned(task.rounds * task.updates_per_round)
 

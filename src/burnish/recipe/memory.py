@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 
 from burnish.data.packing import plan
-from burnish.learner.learner import Learner
 from burnish.mesh import hosts
 from burnish.mesh.layout import active
 from burnish.models.footprint import decoding_bytes, training_bytes
@@ -20,6 +19,7 @@ from burnish.recipe.assembly import Setup
 from burnish.training.state import MODEL, Update
 
 _WORKING = "working memory"
+_USUAL_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,12 @@ def size_text(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.2f} MiB"
 
 
-def counted(setup: Setup, lengths: np.ndarray) -> Memory:
+def counted(setup: Setup, lengths: np.ndarray, steps: int) -> Memory:
     """For records of these lengths. It compiles nothing, so every run can afford it."""
-    shapes, learner = setup.pretrained.shapes, setup.learner(setup.recipe.train.steps or 1000)
-    step = setup.step(learner, 1, lambda: shapes, setup.recipe.evaluates)
+    shapes, learner = setup.pretrained.shapes, setup.learner(steps)
+    step = setup.step(learner, steps, lambda: shapes, setup.recipe.evaluates)
+    if setup.recipe.data.endless:  # Their limit says little of the rows to come.
+        lengths = np.minimum(lengths, _USUAL_LENGTH)
     state, weights = step.initial_state(setup.shapes), weights_of(shapes)
     others = [model for name, model in {**step.fixed, **state.models}.items() if name != MODEL]
     rewards, decoded = setup.task.preparation()
@@ -66,11 +68,11 @@ def counted(setup: Setup, lengths: np.ndarray) -> Memory:
     return Memory(parts)
 
 
-def estimate(setup: Setup, learner: Learner, updates: Sequence[Update], lengths: np.ndarray) -> Memory:
+def estimate(setup: Setup, updates: Sequence[Update], lengths: np.ndarray, steps: int) -> Memory:
     """For a plan. On one device it asks the compiler."""
-    parts, layout, shapes = counted(setup, lengths).parts, active(), setup.pretrained.shapes
+    parts, layout, shapes = counted(setup, lengths, steps).parts, active(), setup.pretrained.shapes
     if layout is None:
-        step = setup.step(learner, 1, lambda: shapes, setup.recipe.evaluates)
+        step = setup.step(setup.learner(steps), steps, lambda: shapes, setup.recipe.evaluates)
         decoding = decoding_bytes(shapes, setup.task.preparation()[1], int(lengths.max()))
         parts[_WORKING] = max(step.working_memory(step.initial_state(setup.shapes), updates), decoding)
     elif layout.devices != len(hosts.devices()):

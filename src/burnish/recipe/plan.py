@@ -110,7 +110,7 @@ def make_plan(setup: Setup) -> TablePlan:
         1 - sum(np.count_nonzero(each.segments) for each in tokens) / sum(each.ids.size for each in tokens),
         sum(weight.size for weight in weights.values()),
         sum(weights[name].size for name in learner.trainable),
-        estimate(setup, learner, updates, np.concatenate([each.lengths for each in training])),
+        estimate(setup, updates, np.concatenate([each.lengths for each in training]), steps or 1),
         *((str(layout), _splits(layout, setup.pretrained.shapes)) if (layout := active()) else (None, ())),
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.decoding.settings import STRATEGY_OF
-from burnish.errors import BurnishError, listing
+from burnish.errors import BurnishError, brief, listing
 from burnish.recipe.keys import Keys, flatten, locate, parse_override, path_in, within
 from burnish.recipe.schema import Recipe, applicable, idle_keys, refuse_idle, validate
 from burnish.rl.settings import PolicySettings
@@ -35,7 +35,7 @@ def run_folder_of(source: Source) -> RunFolder | None:
     if not folder.holds_run:
         raise BurnishError(f"{source} is a folder, but not a run folder. For a model folder, pass model.name={source}.")
     if "task" not in folder.manifest()["settings"]:
-        raise BurnishError(f"{source} was trained by a Trainer, so only the Python code that made it can open it.")
+        raise BurnishError(f"{source} was trained by a Trainer, so open it with burnish.load_weights(model, run).")
     return folder
 
 
@@ -92,11 +92,13 @@ def _with_defaults(keys: Keys) -> Keys:
     if task is None:
         validate({"task": "", "model.name": ""} | keys, Recipe)  # A misspelt key is the better message.
         raise BurnishError(f"The recipe needs a task. Pass task=NAME, with one of {listing(TASKS)}.")
-    kind = kind_of(str(task))
+    if not isinstance(task, str):
+        raise BurnishError(f'task is {brief(task)}, but should be a name, or "file.py:name" for a task of your own.')
+    kind = kind_of(task)
     if "train.steps" in keys and "train.epochs" in keys:
         raise BurnishError("Give train.steps or train.epochs, not both.")
     defaults = {key: value(keys) if callable(value) else value for key, value in kind.defaults.items()}
-    defaults["out"] = str(Path.cwd() / "runs" / task_name(str(task)))
+    defaults["out"] = str(Path.cwd() / "runs" / task_name(task))
     if "train.steps" not in keys:
         defaults["train.epochs"] = 3.0
     if "train.patience" in keys or keys.get("checkpoint.export") == "best":

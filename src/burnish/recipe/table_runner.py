@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from burnish.recipe.assembly import Setup, set_up, starting_model, with_pinned_r
 from burnish.recipe.fitting import fitting_budget
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.job import TaskJob
-from burnish.recipe.memory import memory_at_hand
+from burnish.recipe.memory import counted, memory_at_hand
 from burnish.recipe.plan import TablePlan, make_plan
 from burnish.recipe.runner import Training
 from burnish.recipe.schema import Recipe
@@ -35,23 +35,25 @@ class TableRunner:
     inputs: Inputs
     trained: Trained | None = None
 
-    def training(self, optimizer: optax.GradientTransformation | None) -> Training:
+    def training(self, optimizer: optax.GradientTransformation | None, resuming: bool = False) -> Training:
         at_hand = memory_at_hand(self.recipe.train.memory_gib)
         with hosts.each_alone():
-            return self._training(with_pinned_rewards(self.recipe), at_hand, optimizer)
+            return self._training(with_pinned_rewards(self.recipe), at_hand, optimizer, resuming)
 
-    def _training(self, given: Recipe, at_hand: int, optimizer: optax.GradientTransformation | None) -> Training:
-        setup = set_up(given, self.inputs)
+    def _training(
+        self, given: Recipe, at_hand: int, optimizer: optax.GradientTransformation | None, resuming: bool
+    ) -> Training:
+        setup = replace(set_up(given, self.inputs), optimizer=optimizer)
         setup.task.check_training()
         check_divides(setup.shapes)
         job = TaskJob(setup)
-        lengths = np.concatenate([feed.records.lengths for feed in job.feeds])
-        budget = fitting_budget(setup, lengths, at_hand, chosen=given.train.micro_batch_tokens is not None)
+        count = partial(counted, lengths=np.concatenate([feed.records.lengths for feed in job.feeds]), steps=job.steps)
+        budget = fitting_budget(setup, count, at_hand, given.train.micro_batch_tokens is not None, resuming)
         if budget != setup.recipe.train.micro_batch_tokens:
             smaller = given.train.model_copy(update={"micro_batch_tokens": budget})
-            return self._training(given.model_copy(update={"train": smaller}), at_hand, optimizer)
+            return self._training(given.model_copy(update={"train": smaller}), at_hand, optimizer, resuming)
         self._check_warm_up(job.steps)
-        learner = setup.learner(job.steps, optimizer)
+        learner = setup.learner(job.steps)
         recipe = setup.recipe.model_copy(update={"optimizer": self.recipe.optimizer.pinned(job.steps)})
         job.resolve_masks(learner)
         step = setup.step(learner, job.steps, setup.pretrained.load, job.held_out is not None)
@@ -70,10 +72,11 @@ class TableRunner:
 
     def _check_warm_up(self, steps: int | None) -> None:
         for at, reward in enumerate(self.recipe.reward):
-            if reward.discriminator and steps and steps <= reward.warm_up:
+            if reward.discriminator and steps and steps <= reward.warmup_steps:
                 raise BurnishError(
-                    f"The run would end at step {steps}, and the first {reward.warm_up} train the discriminator alone, "
-                    f"so the model would learn nothing. Raise train.steps, or lower reward.{at}.warm_up."
+                    f"The run would end at step {steps}, and the first {reward.warmup_steps} train the "
+                    f"discriminator alone, so the model would learn nothing. "
+                    f"Raise train.steps, or lower reward.{at}.warmup_steps."
                 )
 
     def evaluate(self) -> Metrics:

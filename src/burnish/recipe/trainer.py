@@ -31,7 +31,7 @@ from burnish.recipe.batches import Batches, EvaluationSet, evaluation_sets
 from burnish.recipe.keys import Keys, flatten
 from burnish.recipe.notebook import Progress, python_wording
 from burnish.recipe.objective import Objective, ObjectiveJob, Part, Terms, UserLoss, coefficients_of, rehearse
-from burnish.recipe.resuming import check_same_run, derived_keys, record_of
+from burnish.recipe.resuming import check_same_on_all_hosts, check_same_run, derived_keys, record_of
 from burnish.recipe.schema import applicable, refuse_idle, validate
 from burnish.recipe.starting import check_selection, open_run
 from burnish.settings import Settings
@@ -132,6 +132,7 @@ class Trainer:
             job.check_evaluation(model)
             tables = {"format": FORMAT} | applicable(checked)
             identity = flatten(tables) | (found := _identity(model, parts))
+            check_same_on_all_hosts(identity | {"train.steps": steps}, {})
             if continuing:
                 _check_same_model(folder, found["model"])
                 check_same_run(folder, folder.manifest()["settings"], identity, {})
@@ -167,17 +168,17 @@ class Trainer:
             return _copied(with_weights(model, {name: fetch(weight) for name, weight in weights_of(model).items()}))
 
     @python_wording()
-    def run(self, updates: int | None = None) -> Metrics:
+    def run(self, steps: int | None = None) -> Metrics:
         """Makes so many more updates, or all that are left, and gives the last one's metrics."""
-        if updates is not None and not (isinstance(updates, int | np.integer) and updates >= 0):
-            raise BurnishError(f"run takes a number of updates, or none for all that are left, not {brief(updates)}.")
+        if steps is not None and not (isinstance(steps, int | np.integer) and steps >= 0):
+            raise BurnishError(f"run takes a number of updates, or none for all that are left, not {brief(steps)}.")
         with working(self._layout), ExitStack() as held:
             hosts.on_first(held.enter_context)(locked(self._folder.path))
             if self._folder.manifest().get("owner") != self._owner:
                 raise BurnishError(f"Another Trainer has taken over {self._folder.path} since this one was made.")
             self._check_intact()
             if not (self._loop.done and self._folder.has_model):
-                self._loop.run(updates)
+                self._loop.run(steps)
         return self._loop.metrics or self._folder.log.last_metrics()
 
     def evaluate(self) -> Metrics:

@@ -115,7 +115,7 @@ def train(
             if given.data.endless and folder.checkpoints.steps():
                 inputs.check_restartable()
         check_selection(settings.train, settings.checkpoint, settings.evaluates)
-        training = _runner(settings, inputs).training(optimizer)
+        training = _runner(settings, inputs).training(optimizer, continuing)
         settings, step = training.recipe, training.step
         record = record_of(_keys(settings), _keys(given), training.steps, contents)
         record |= {"folder": str(folder.path), "own_optimizer": optimizer is not None}
@@ -148,8 +148,9 @@ def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
         return Layout.of(mesh, 1)
     if stored is not None and mesh.shape is not None and mesh.shape == stored.mesh.shape:
         join(mesh)
-        if Layout.of(mesh, 0).devices not in (1, len(hosts.devices())):
-            mesh = mesh.model_copy(update={"shape": None, "layout": None})
+        if (was := Layout.of(mesh, 0)).devices not in (1, devices := len(hosts.devices())):
+            spread = any(dim != "batch" for dim, _ in was.rules)  # Its model may not fit one device.
+            mesh = mesh.model_copy(update={"shape": f"fsdp:{devices}" if spread else None, "layout": None})
     return open_layout(mesh)
 
 

@@ -10,7 +10,7 @@ _KEYS_OF_KIND = {
     "classifier": ("revision", "label", "label_column", "include_prompt"),
     "function": ("timeout",),
     "metric": ("pattern",),
-    "discriminator": ("learning_rate", "warm_up"),
+    "discriminator": ("learning_rate", "warmup_steps"),
 }
 
 
@@ -90,7 +90,7 @@ class RewardSettings(Settings):
     """For the metric regex: the reward is 1 if a search of the completion finds this, and 0 otherwise."""
     learning_rate: PositiveFloat = 1e-4
     """The discriminator's."""
-    warm_up: NonNegativeInt = 10
+    warmup_steps: NonNegativeInt = 10
     """The first so many steps train the discriminator alone."""
 
     @property

@@ -35,7 +35,9 @@ class Likelihood:
 
     def score(self, logits: Array, token: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         targets, weights = token["targets"], token["weights"]
-        return cross_entropy(logits, targets, weights=weights, reduction="none", smoothing=self.smoothing).total, {}
+        return cross_entropy(
+            logits, targets, weights=weights, reduction="none", label_smoothing=self.smoothing
+        ).total, {}
 
 
 likelihood = Likelihood()

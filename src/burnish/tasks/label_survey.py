@@ -105,4 +105,10 @@ def _check_classes(found: Survey) -> None:
         )
     folded = Counter(name.casefold() for name in names)
     if alike := sorted((name for name in names if folded[name.casefold()] > 1), key=str.casefold):
-        logger.warning("Labels that differ only in letter case are different classes: %s.", listing(alike, 6))
+        rarest = min(alike, key=found.counts.__getitem__)
+        logger.warning(
+            'Labels that differ only in letter case are different classes: %s. The rarest, "%s", is first at %s.',
+            listing(alike, 6),
+            rarest,
+            found.places[rarest],
+        )

@@ -37,13 +37,15 @@ class MaskLoss:
         if isinstance(model.head, PretrainingHead):
             logits = model.head.sentences(model.body, hidden, batch)[:, 0]
             labels, weights = batch.values["label"], batch.values["weight"]
-            terms["sentence_loss"] = cross_entropy(logits, labels, weights=weights, smoothing=self.smoothing)
+            terms["sentence_loss"] = cross_entropy(logits, labels, weights=weights, label_smoothing=self.smoothing)
             terms["sentence_accuracy"] = Weighted.where(weights, logits.argmax(-1) == labels)
         return terms
 
     def _score(self, logits: Array, token: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         targets = token["targets"]
-        losses = cross_entropy(logits, targets, weights=token["weights"], reduction="none", smoothing=self.smoothing)
+        losses = cross_entropy(
+            logits, targets, weights=token["weights"], reduction="none", label_smoothing=self.smoothing
+        )
         right = jnp.take_along_axis(logits, targets[:, None], -1)[:, 0] >= logits.max(-1)
         return losses.total, {"right": right.astype(jnp.float32)}
 

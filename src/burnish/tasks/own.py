@@ -1,6 +1,7 @@
 """A task that a user states in a few functions, and that a recipe names as "file.py:name"."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from burnish.data.cells import cell, cell_text
-from burnish.data.columns import WEIGHT, Columns, Form
+from burnish.data.cells import cell, cell_number, cell_text
+from burnish.data.columns import Columns
 from burnish.data.dataset import Dataset, Record
 from burnish.data.packing import Batch, Ladder
 from burnish.data.table import Row, Tally
@@ -23,7 +24,8 @@ from burnish.models.model import Model
 from burnish.tasks.labels import has_trained_head, untrained, with_outputs
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import TaskKind
-from burnish.tasks.whole_texts import TEXTS, WholeTexts, with_padding
+from burnish.tasks.text_regression import TextRegression
+from burnish.tasks.whole_texts import WholeTexts, with_padding
 from burnish.training.state import MODEL, Evaluation, Models
 from burnish.usercode import describe_failure, load
 
@@ -36,7 +38,7 @@ class TextTask:
     target: Callable[..., Any]
     """From the text of a row's `target` column, or of each if there are several, to a number or a list of them."""
     loss: Callable[[Array, Array], Array]
-    """From one row's outputs and its target, both in float32, to a number. JAX traces it."""
+    """From one row's outputs and its target, which is in int32 or float32, to a number. JAX traces it."""
     predict: Callable[[np.ndarray], Mapping[str, Any]]
     """From one row's outputs to what `predict` writes for it."""
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] = field(default_factory=dict)
@@ -63,7 +65,8 @@ def _scalar(value: Any) -> Array:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    if (array := np.asarray(value, np.float32)).ndim > 1 or not np.isfinite(array).all():
+    whole = np.asarray(value).dtype.kind in "iu"
+    if (array := np.asarray(value, np.int32 if whole else np.float32)).ndim > 1 or not np.isfinite(array).all():
         raise ValueError(f"it should give a finite number or a flat list of them, but gave {brief(value)}")
     return array
 
@@ -71,7 +74,8 @@ def _numbers(value: Any) -> np.ndarray:
 def _plain(prediction: Any) -> dict[str, Any]:
     if not isinstance(prediction, Mapping):
         raise ValueError(f"it should give a dictionary, but gave {brief(prediction)}")
-    return json.loads(json.dumps(dict(prediction), default=lambda array: array.tolist()))
+    lists = jax.tree.map(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, OrderedDict(prediction))
+    return json.loads(json.dumps(lists), parse_constant=lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -89,15 +93,13 @@ class _Loss:
 
 
 class OwnTask(WholeTexts):
-    forms: Sequence[Form] = (Form(("text", "target"), ("text_pair", WEIGHT)),)
-    eval_forms = forms
-    needed = (*TEXTS, "target")
+    forms, eval_forms, needed = TextRegression.forms, TextRegression.eval_forms, TextRegression.needed
     loss: _Loss
 
     def __init__(self, name: str, task: TextTask, settings: TaskSettings, pretrained: Pretrained) -> None:
         super().__init__(settings, pretrained)
         self.name, self.task, self.loss = name, task, _Loss(task)
-        self._shape: tuple[int, ...] | None = None
+        self._kind = ""
 
     def configure(self, pretrained: Pretrained, training: Iterable[Columns]) -> Pretrained:
         names = [f"{self.name}_{at}" for at in range(self.task.outputs)]
@@ -109,12 +111,14 @@ class OwnTask(WholeTexts):
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
         records = []
         for row, record in self.inputs(rows, columns, tally):
-            texts = [_as_text(row, column) for column in columns.of("target")]
-            target = _call(f"{row.where}: the task's target", self.task.target, *texts, then=_numbers)
-            self._shape = target.shape if self._shape is None else self._shape
-            if target.shape != self._shape:
-                raise BurnishError(f"{row.where}: its target has the shape {target.shape}, and others {self._shape}.")
-            records.append(record | {"target": target if target.ndim else float(target), "weight": columns.weight(row)})
+            read = cell_number if self.task.target is float else _as_text  # Only the first knows a decimal comma.
+            cells = [read(row, column) for column in columns.of("target")]
+            target = _call(f"{row.where}: the task's target", self.task.target, *cells, then=_numbers)
+            kind = f"{target.dtype}{list(target.shape)}"
+            self._kind = self._kind or kind
+            if kind != self._kind:
+                raise BurnishError(f"{row.where}: its target is {kind}, and others are {self._kind}. Make all alike.")
+            records.append(record | {"target": target if target.ndim else target.item(), "weight": columns.weight(row)})
         if records:
             jax.eval_shape(self.loss.of_rows, np.zeros((1, self.task.outputs)), np.array([records[0]["target"]]))
         return records
@@ -123,9 +127,7 @@ class OwnTask(WholeTexts):
         return f"{self.tokenizer.spell(record['ids'])} ⟦{record['target']}⟧"
 
     def evaluate(self, models: Models, dataset: Dataset, ladder: Ladder) -> Evaluation:
-        pairs = [
-            (values, np.float32(record["target"])) for record, values in self.scored(models[MODEL], dataset, ladder)
-        ]
+        pairs = [(values, _numbers(record["target"])) for record, values in self.scored(models[MODEL], dataset, ladder)]
         outputs, targets = map(np.stack, zip(*pairs, strict=True))
         scores = {
             name: _call(f'The metric "{name}"', metric, outputs, targets, then=float)
@@ -164,5 +166,6 @@ def own_kind(reference: str) -> TaskKind:
         ("text", "target"),
         {"model.name": "distilbert/distilbert-base-uncased"},
         # Targets come from the user's code, and no cache could tell when that has changed.
-        defaults={"train.batch_size": 16, "data.cache": False},
+        # A metric that fails should do so before the training.
+        defaults={"train.batch_size": 16, "data.cache": False, "eval.at_start": True},
     )

@@ -90,8 +90,8 @@ class QuestionAnswering(Windowed):
                 tally["with no answer"] += 1
             elif not any(_target(record, part) for part in self.framed(record["ids"], record["question"])):
                 tally["with an answer that no window holds whole"] += 1
-            elif span[1] - span[0] >= self.settings.answer.max_tokens:
-                tally["with an answer longer than answer.max_tokens"] += 1
+            elif span[1] - span[0] >= self.settings.answer.max_length:
+                tally["with an answer longer than answer.max_length"] += 1
             records.append(record)
         return records
 
@@ -114,7 +114,7 @@ class QuestionAnswering(Windowed):
                 yield row, encoded[context] | {"question": question[:kept], "length": min(length, self.max_length)}
 
     def encoding_settings(self) -> Any:
-        return [self.overlap, self.settings.answer.max_tokens]
+        return [self.overlap, self.settings.answer.max_length]
 
     def parts(self, record: Record) -> list[Record]:
         parts = self.framed(record["ids"], record["question"])
@@ -161,7 +161,7 @@ class QuestionAnswering(Windowed):
         for part, logits in scored:
             tokens = np.arange(part["window"].seen.start, part["window"].seen.stop)
             scores = np.where(blank[tokens, None], -np.inf, logits[tokens + part["shift"]])
-            for extra in range(min(self.settings.answer.max_tokens, len(tokens))):
+            for extra in range(min(self.settings.answer.max_length, len(tokens))):
                 sums = scores[: len(tokens) - extra, 0] + scores[extra:, 1]
                 if sums.max() > best:
                     best, first = sums.max(), tokens[sums.argmax()]
@@ -173,7 +173,7 @@ class QuestionAnswering(Windowed):
         return (
             f'Tokenise as `tokenizer(question, context, truncation="only_second", max_length={self.max_length}, '
             f"stride={self.overlap}, return_overflowing_tokens=True, return_offsets_mapping=True)`. The answer is the "
-            f"span of at most {self.settings.answer.max_tokens} tokens of the context with the largest sum of its "
+            f"span of at most {self.settings.answer.max_length} tokens of the context with the largest sum of its "
             f"start and end logits.{abstaining if self.may_abstain else ''}{self.templates_used()}"
         )
 

@@ -175,7 +175,7 @@ class RewardTuning(Generating):
         models = {**self._fixed, **state.models}
         both = self._roll_out(self.decoder, models, draw.records, keys, greedy, self.rows_per_update, draw.ladder)
         rollout = both.first_samples(size)
-        waiting = self.adversary and state.step < self.adversary.warm_up
+        waiting = self.adversary and state.step < self.adversary.warmup_steps
         made = Round([]) if waiting else self.updates(state, models, draw, both)
         updates = list(made.updates)
         if self.adversary:

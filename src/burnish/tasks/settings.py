@@ -61,7 +61,7 @@ class WindowSettings(Settings):
 class AnswerSettings(Settings):
     """Which spans of a context can be given as an answer."""
 
-    max_tokens: PositiveInt = 30
+    max_length: PositiveInt = 30
     """The longest answer."""
     allow_empty: bool | None = None
     """Answer "" where no span beats having none. Default: if the model was trained on questions with no answer."""

@@ -36,7 +36,7 @@ class _ClassLoss:
         if self.multiple:  # Each label is a choice between two classes.
             softened = (1 - self.smoothing) * labels + self.smoothing / 2
             return {"loss": sigmoid_cross_entropy(logits, softened, weights=weights)}
-        return {"loss": cross_entropy(logits, labels, weights=weights, smoothing=self.smoothing)}
+        return {"loss": cross_entropy(logits, labels, weights=weights, label_smoothing=self.smoothing)}
 
 
 class TextClassification(WholeTexts):

@@ -34,7 +34,7 @@ class _TagLoss:
 
     def __call__(self, models: Models, batch: Batch) -> dict[str, Weighted]:
         tags, weights = batch.per_token["tags"], batch.per_token["weights"]
-        return {"loss": cross_entropy(models[MODEL](batch), tags, weights=weights, smoothing=self.smoothing)}
+        return {"loss": cross_entropy(models[MODEL](batch), tags, weights=weights, label_smoothing=self.smoothing)}
 
 
 class TokenClassification(Windowed):

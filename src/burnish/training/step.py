@@ -248,8 +248,9 @@ def _add_gradient(kept: Any, buffer: Weights) -> tuple[Weights, Measured]:
 
     def objective(weights: Weights) -> tuple[Array, Measured]:
         terms, statistics = _measured(loss, {**models, name: with_weights(models[name], weights)}, batch)
-        scaled = (scales[term] * jnp.sum(terms[term].total) for term in scales if term in terms)
-        return sum(scaled, jnp.zeros(())), Measured(terms, statistics)
+        scaled = sum((scales[term] * jnp.sum(terms[term].total) for term in scales if term in terms), jnp.zeros(()))
+        # A loss that is not finite can have a finite gradient, which must be skipped all the same.
+        return scaled * jnp.where(jnp.isfinite(scaled), 1.0, jnp.nan), Measured(terms, statistics)
 
     every = weights_of(models[name])
     gradients, measured = jax.grad(objective, has_aux=True)({weight: every[weight] for weight in buffer})

@@ -118,7 +118,11 @@ def _converted(row: Row, key: str, kind: Callable[[Row, str], float], timed: boo
 
 
 def _cell_integer(row: Row, column: str) -> int:
-    if not (number := cell_number(row, column)).is_integer():
+    try:
+        number = cell_number(row, column)
+    except BurnishError as error:
+        raise BurnishError(f"{error} To give names numbers, use the pipeline's `map` in place of `integers`.") from None
+    if not number.is_integer():
         raise BurnishError(f'{row.where}: "{column}" should be a whole number, but is {brief(row.values[column])}.')
     exact = isinstance(value := row.values[column], int) or re.fullmatch(r"\s*[+-]?[0-9]+\s*", str(value))
     return int(value if exact else number)  # A float holds only 15 digits.
