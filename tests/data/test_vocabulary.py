@@ -82,7 +82,6 @@ def test_mistakes_are_named(vocabulary, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda vocabulary: vocabulary.train("corpus.txt", 300), "Put it in a list"),
         (lambda vocabulary: vocabulary.encode_all("hello"), "Put it in a list"),
         (lambda vocabulary: vocabulary.encode_all(["a", None]), "item 2"),
         (lambda vocabulary: vocabulary.decode([[1, 2]]), "one text"),

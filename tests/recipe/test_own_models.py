@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from burnish import BurnishError, Objective, Progress, Trainer, data, load_weights, nn
-from burnish.losses import Weighted, squared_error
+from burnish.losses import Weighted, cross_entropy, squared_error
 from burnish.nn.scope import opened
 from burnish.recipe.batches import numeric
 from burnish.recipe.objective import Terms, examples_in
@@ -299,11 +299,9 @@ def test_a_notebook_trains_is_interrupted_and_goes_on(tmp_path):
 def test_a_label_past_the_last_class_is_refused_in_the_first_batch_and_skipped_in_a_later_one(tmp_path):
     def trainer(*labels):
         batches = [{"x": np.ones((2, 3), np.float32), "label": np.array([0, label])} for label in labels]
-        objective = burnish.Objective(
-            lambda model, batch: losses.cross_entropy(model(batch["x"]), batch["label"]), batches
-        )
-        return burnish.Trainer(nn.Dense(2), objective, {"train.steps": 2}, out=tmp_path)
+        objective = Objective(lambda model, batch: cross_entropy(model(batch["x"]), batch["label"]), batches)
+        return Trainer(nn.Dense(2), objective, {"train.steps": 2}, out=tmp_path)
 
-    with pytest.raises(burnish.BurnishError, match="Label 2 is out of range: the logits have 2 classes"):
+    with pytest.raises(BurnishError, match="Label 2 is out of range: the logits have 2 classes"):
         trainer(2)
     assert trainer(1, 2).run()["skipped"] == 1

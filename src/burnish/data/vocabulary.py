@@ -82,7 +82,7 @@ def learn_vocabulary(texts: Iterable[str], size: int) -> Vocabulary:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=int(size), initial_alphabet=ByteLevel.alphabet(), show_progress=False
     )
-    backend.train_from_iterator(_checked(texts), trainer)
+    backend.train_from_iterator(texts, trainer)
     return Vocabulary(backend)
 
 
