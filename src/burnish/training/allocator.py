@@ -7,6 +7,7 @@ update would fault in, and the kernel would clear, up to a gigabyte of pages.
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _USUAL_MMAP_MAX, _USUAL_TRIM_THRESHOLD = 65536, 2**26
+_SECONDS_BETWEEN_LOOKS, _SLACK = 0.05, 1.05
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -36,35 +38,27 @@ def reusing_memory() -> Iterator[None]:
     if (libc := _glibc()) is None:
         yield
         return
-    import jax.monitoring
-
-    def after_compiling(event: str, *_: object, **__: object) -> None:
-        # The compiler's leavings split the kept block, so the next scratch memory would come on top of it.
-        if event.endswith("backend_compile_duration"):
-            libc.malloc_trim(0)
-
-    jax.monitoring.register_event_duration_secs_listener(after_compiling)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    done = threading.Event()
+    threading.Thread(target=_trim_when_growing, args=(libc, done), name="burnish-trim", daemon=True).start()
     try:
         yield
     finally:
-        jax.monitoring.unregister_event_duration_listener(after_compiling)
+        done.set()
         libc.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
         libc.mallopt(_TRIM_THRESHOLD, _USUAL_TRIM_THRESHOLD)
         libc.malloc_trim(0)
 
 
-class Trimmer:
-    """A callback that hands back what a compilation or a save has left unused, so that kept memory cannot pile up."""
+def _trim_when_growing(libc: ctypes.CDLL, done: threading.Event) -> None:
+    """Keeps the process near the most that it has really needed.
 
-    def __init__(self) -> None:
-        self._libc, self._settled = _glibc(), 0
-
-    def __call__(self, _: object) -> None:
-        resident = psutil.Process().memory_info().rss
-        if self._libc and 0 < 1.1 * self._settled < resident:
-            self._libc.malloc_trim(0)
-            self._settled = 0  # The next update faults in what it needs.
-        else:
-            self._settled = self._settled or resident
+    A few bytes taken from a kept block make it too small for the next call, which then gets a second block. The first
+    must be handed back during that call, while the second fills.
+    """
+    process, needed = psutil.Process(), 0
+    while not done.wait(_SECONDS_BETWEEN_LOOKS):
+        if process.memory_info().rss > _SLACK * needed:
+            libc.malloc_trim(0)
+            needed = max(needed, process.memory_info().rss)

@@ -11,7 +11,6 @@ from typing import Any
 from burnish.errors import BurnishError, Interrupted, listing, suggest
 from burnish.mesh import hosts
 from burnish.nn.weights import weights_of, with_weights
-from burnish.training.allocator import Trimmer
 from burnish.training.events import Callback, Event
 from burnish.training.folder import RunFolder
 from burnish.training.settings import CheckpointSettings, TrainSettings
@@ -35,7 +34,7 @@ class Loop:
         self, job: Job, step: Step, state: State, course: Course, folder: RunFolder, callbacks: Sequence[Callback] = ()
     ) -> None:
         self.job, self.step, self.state, self.course, self.folder = job, step, state, course, folder
-        self.callbacks = [*([folder.log, *callbacks] if hosts.index() == 0 else []), Trimmer()]
+        self.callbacks = [folder.log, *callbacks] if hosts.index() == 0 else []
         self.metrics: Metrics = {}
         self._stop = StopRequests()
         self._saved, self._saved_at = state, state.progress.seconds
