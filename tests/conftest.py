@@ -23,7 +23,7 @@ def own_data_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
     """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
-    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 45_000:
         import jax
 
         jax.clear_caches()

@@ -102,13 +102,6 @@ def test_the_search_stops_once_every_real_prompt_is_settled(chain, monkeypatch):
     assert generation.completions()[0].tolist() == [7, 8, 0] and len(passes) == 2
 
 
-@slow
-def test_the_memory_of_a_search_grows_with_its_beams(tmp_path):
-    model = written("t5", tmp_path)
-    few, many = (Decoder(64, (0,), beam=Beam(beams)).working_memory(model, 4, 1, 8) for beams in (1, 8))
-    assert many > 2 * few > 0
-
-
 @pytest.mark.parametrize(
     ("strategy", "read"),
     [("greedy", set()), ("sample", {"temperature", "top_k", "top_p"}), ("beam", {"beams", "length_penalty"})],

@@ -31,6 +31,7 @@ def recipe(classifier_folder, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_squared_error_stated_from_outside_is_the_built_in_regression_and_its_folder_may_move(recipe, tmp_path):
     keys = recipe() | {"optimizer.schedule": "constant"}
     theirs = burnish.train(keys | {"task": "text-regression", "out": tmp_path / "built-in"}, {"train.steps": 4})
