@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from tempfile import TemporaryFile
 
@@ -18,20 +19,29 @@ Tick = Callable[[], None]
 
 
 def peak_bytes() -> int:
+    """Of the process, or of its arrays on a GPU."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    if "burnish" in sys.modules and (used := sys.modules["jax"].local_devices()[0].memory_stats()):
+        return used["peak_bytes_in_use"]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def serve(side: Callable[[Tick], None]) -> None:
     """Runs a side, in its own process."""
-    report, started = os.fdopen(os.dup(1), "w"), time.perf_counter()
+    report, started, left = os.fdopen(os.dup(1), "w"), time.perf_counter(), 1
     os.dup2(2, 1)
 
     def tick() -> None:
-        nonlocal started
+        nonlocal started, left
+        if left := left - 1:
+            return
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         print(json.dumps([time.perf_counter() - started, peak_bytes()]), file=report, flush=True)
-        if not sys.stdin.readline():
+        if not (line := sys.stdin.readline()):
             raise SystemExit
-        started = time.perf_counter()
+        started, left = time.perf_counter(), int(line)
 
     side(tick)
 
@@ -42,7 +52,9 @@ class Side:
     warm_up: int
     """Updates that are not timed."""
     work: Sequence[float]
-    """The useful arithmetic of each timed update, or any other measure of its size."""
+    """The useful arithmetic of each timed turn, or any other measure of its size."""
+    turn: int = 1
+    """Updates in a turn."""
     seconds: list[float] = field(default_factory=list)
     first: float = 0.0
     """From the launch to the end of the first update."""
@@ -60,12 +72,12 @@ class Side:
         )
         self._hear()
         self.first = time.perf_counter() - launched
-        for _ in range(self.warm_up - 1):
-            self.update()
+        if self.warm_up > 1:
+            self.run(self.warm_up - 1)
 
-    def update(self) -> float:
+    def run(self, updates: int) -> float:
         time.sleep(0.2)  # The last side's threads spin for a moment before they sleep.
-        print(file=self._process.stdin, flush=True)
+        print(updates, file=self._process.stdin, flush=True)
         return self._hear()
 
     def stop(self) -> None:
@@ -81,23 +93,26 @@ class Side:
         return seconds
 
 
-def take_turns(sides: Mapping[str, Side]) -> None:
+def take_turns(*groups: Mapping[str, Side], at_once: bool = False) -> None:
+    """`at_once` launches all sides together, which saves time where there are many cores, and spoils `first`."""
+    every = [side for sides in groups for side in sides.values()]
     try:
-        for side in sides.values():
-            side.launch()
-        for _ in next(iter(sides.values())).work:
-            for side in sides.values():
-                side.seconds.append(side.update())
+        with ThreadPoolExecutor(len(every) if at_once else 1) as pool:
+            list(pool.map(Side.launch, every))
+        for sides in groups:
+            for _ in next(iter(sides.values())).work:
+                for side in sides.values():
+                    side.seconds.append(side.run(side.turn))
     finally:
-        for side in sides.values():
+        for side in every:
             side.stop()
 
 
 def show(ours: Mapping[str, Side], peers: Mapping[str, Side]) -> None:
     for name, side in {**ours, **peers}.items():
         print(
-            f"  {name:22} {sum(side.seconds) / len(side.seconds):6.2f} s an update, peak {side.peak / 2**30:.2f} GiB, "
-            f"first update {side.first:.1f} s after launch"
+            f"  {name:22} {sum(side.seconds) / len(side.seconds) / side.turn:8.3g} s an update, "
+            f"peak {side.peak / 2**30:.2f} GiB, first update {side.first:.1f} s after launch"
         )
     for name, side in ours.items():
         for other, peer in peers.items():

@@ -42,8 +42,6 @@ def _arguments(batch: int) -> dict[str, Any]:
 def _clock(tick: Tick) -> list[transformers.TrainerCallback]:
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            if DEVICE != "cpu":
-                torch.cuda.synchronize()
             tick()
 
     return [Clock()]

@@ -9,12 +9,14 @@ import csv
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RATE, GROUP, NEW_TOKENS, KL_WEIGHT, RANK, SAMPLED = 1e-5, 8, 24, 0.1, 16, 32
 PROMPTS = [
     "The meeting on Tuesday morning was",
@@ -24,7 +26,8 @@ PROMPTS = [
 ]
 # The weights in the blocks' matrices, and in the vocabulary's.
 _BLOCKS = {GPT2: 72 * 768**2, BERT: 72 * 768**2, MINILM: 72 * 384**2, SMOL: 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)}
-_VOCABULARY = {GPT2: 50257 * 768, SMOL: 49152 * 576}
+_BLOCKS[LARGER] = 32 * 960 * (2 * 960 + 2 * 320 + 3 * 2560)
+_VOCABULARY = {GPT2: 50257 * 768, SMOL: 49152 * 576, LARGER: 49152 * 960}
 GPT2_BYTES = 4 * (_BLOCKS[GPT2] + _VOCABULARY[GPT2])
 
 Row = dict[str, Any]
@@ -42,6 +45,7 @@ class Workload:
     peers: tuple[str, ...]
     recipe: dict[str, Any] = field(default_factory=dict)
     """Empty for sampling, which trains nothing."""
+    needs_gpu: bool = False
 
 
 def _read(path: Path) -> list[Row]:
@@ -49,11 +53,11 @@ def _read(path: Path) -> list[Row]:
         return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
 
 
-def _gsm8k(data: Path, count: Count) -> Iterator[Row]:
+def _gsm8k(data: Path, count: Count, model: str = GPT2) -> Iterator[Row]:
     for row in _read(data / "gsm8k" / "train.jsonl"):
         prompt, answer = row["question"] + "\n", row["answer"]
         length = count(prompt) + count(answer)
-        work = 6 * (_BLOCKS[GPT2] * length + _VOCABULARY[GPT2] * (count(answer) + 1))
+        work = 6 * (_BLOCKS[model] * length + _VOCABULARY[model] * (count(answer) + 1))
         yield {"prompt": prompt, "completion": answer, "length": length, "work": work}
 
 
@@ -113,5 +117,15 @@ WORKLOADS = {
     ),
     "retrieval": Workload(
         "MiniLM on Topical-Chat", MINILM, _pairs, 32, 12, ("sentence-transformers",), {"task": "retrieval"}
+    ),
+    "large": Workload(
+        "SmolLM2-360M on GSM8K, loss on answers",
+        LARGER,
+        partial(_gsm8k, model=LARGER),
+        64,
+        3,
+        ("SFTTrainer", "sorted"),
+        _TEXT,
+        needs_gpu=True,
     ),
 }

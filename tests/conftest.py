@@ -8,6 +8,8 @@ import pytest
 
 # Tests spend their time compiling tiny programs, not running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Several processes share a GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +19,14 @@ def own_data_cache(tmp_path_factory):
         usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual)))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_unless_asked():
+    """Tolerances are those of float32, on a GPU too. Tests that launch a process get its true default."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("burnish.recipe.assembly.usual_precision", lambda: "float32")
         yield
 
 

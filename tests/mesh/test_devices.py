@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import burnish
 from burnish.mesh.cluster import open_layout, working
+from burnish.nn.flat import Flat
 from burnish.nn.weights import weights_of
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.reading import read_recipe
@@ -79,10 +80,10 @@ def inspect_placement(recipe):
     with working(open_layout(tensor.mesh)):
         step, state, update = begun(tensor)
         (loss, batch), weights = update.batches[0], weights_of(state.models[MODEL])
-        kept = (loss, MODEL, state.models, batch, dict.fromkeys(update.coefficients, np.float32(1)), np.True_)
+        models, scales = {MODEL: Flat.of(state.models[MODEL])}, dict.fromkeys(update.coefficients, np.float32(1))
         learnt = (weights, state.learners[MODEL])
         programs = (
-            steps._accumulate.lower(kept, weights).compile().compiled,
+            steps._accumulate.lower(loss, MODEL, models, Flat.of(batch), scales, np.True_, weights).compile(),
             steps._apply.lower(
                 step.learnings[MODEL].learner, None, steps._places(learnt), weights, *learnt, 0
             ).compile(),

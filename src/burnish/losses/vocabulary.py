@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from burnish.mesh.layout import named, ways
-
-CHUNK = 128
+from burnish.mesh.layout import named, on_cpu, ways
+from burnish.mesh.products import product
 
 # (logits, the chunk's inputs, logits of each fixed projection) -> (loss of each token, other values of each token)
 Score = Callable[..., tuple[Array, dict[str, Array]]]
+
+
+def chunk_size() -> int:
+    """Targets at a time. Each chunk reads the table and adds to its gradient, so a GPU needs large ones."""
+    return 128 if on_cpu() else 1024
 
 
 class Projection(NamedTuple):
@@ -31,7 +35,7 @@ class Projection(NamedTuple):
     def logits(self) -> Float[Array, "*token vocab"]:
         """In float32, from a product in the precision of the hidden states."""
         table = self.table.astype(self.hidden.dtype)
-        logits = jnp.einsum("...e,ve->...v", self.hidden, table, preferred_element_type=jnp.float32)
+        logits = product("...e,ve->...v", self.hidden, table, jnp.float32)
         return logits if self.bias is None else logits + jnp.broadcast_to(self.bias, logits.shape)
 
 
@@ -41,7 +45,7 @@ def vocabulary_loss(
     targeted: Bool[Array, "*token"],
     inputs: dict[str, Array],
     fixed: Sequence[Projection] = (),
-    chunk: int = CHUNK,
+    chunk: int | None = None,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
     """The sum of `score`'s losses over the targeted tokens, and its other values for each token (zero elsewhere).
 
@@ -58,7 +62,7 @@ def vocabulary_loss(
         first, *others = (each._replace(hidden=its) for each, its in zip(projections, hidden, strict=True))
         return _loss(score, size, first, (own, inputs, others, filled))
 
-    projections, size = [projection, *fixed], min(chunk, targeted.size // parts)
+    projections, size = [projection, *fixed], min(chunk or chunk_size(), targeted.size // parts)
     filled = -(-flat(targeted).sum(1).max() // size)
     arrays = jax.tree.map(flat, ([each.hidden for each in projections], targeted, inputs))
     totals, values = jax.vmap(of_part)(*arrays) if parts > 1 else of_part(*jax.tree.map(itemgetter(0), arrays))

@@ -85,6 +85,10 @@ class Layout:
 _active: Any = jax.make_user_context(None)
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def active() -> Layout | None:
     return _active.value
 

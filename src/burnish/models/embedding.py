@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from burnish.data.packing import Batch
+from burnish.mesh.products import product
 from burnish.nn.noise import drop_by, fold
-from burnish.nn.primitives import Linear
+from burnish.nn.primitives import Linear, project
 from burnish.nn.transformer import Transformer
 from burnish.nn.weights import Weight, changed, renamed
 
@@ -85,15 +86,15 @@ class Similarity(eqx.Module):
     def __call__(self, queries: Vectors, replies: Vectors) -> Float[Array, "query reply"]:
         if self.kind == "cosine":
             queries, replies = unit(queries), unit(replies)
-        left = queries if self.matrix is None else queries @ self.matrix.value
-        products = jnp.matmul(left, replies.T, precision="highest")
+        left = queries if self.matrix is None else product("qi,io->qo", queries, self.matrix.value)
+        products = product("qe,re->qr", left, replies)
         if self.layers is None:
             return products
         # The first layer reads [query; product; reply]. Taken apart, only a sum is left for each pair.
         (hidden, output), width = self.layers, queries.shape[1]
         of_query, of_product, of_reply = jnp.split(hidden.weight.value, [width, width + 1], axis=1)
         assert hidden.bias is not None
-        own = (queries @ of_query.T + hidden.bias.value[None])[:, None] + (replies @ of_reply.T)[None]
+        own = (project(queries, of_query) + hidden.bias.value[None])[:, None] + project(replies, of_reply)[None]
         return output(jax.nn.relu(own + self.gain * products[..., None] * of_product.T[None]))[..., 0]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import jax.numpy as jnp
 
-from burnish.losses.vocabulary import CHUNK
+from burnish.losses.vocabulary import chunk_size
 from burnish.mesh.layout import ways
 from burnish.models.model import Model, PretrainingHead, VocabularyHead
 from burnish.nn.attention import LONGEST_WHOLE, QUERY_BLOCK, Attention
@@ -26,7 +26,9 @@ def training_bytes(model: Model, rows: int, width: int, trained: Container[str])
     if not isinstance(head, VocabularyHead):
         return int(activations + block + table * (words.weight.name in trained))
     copies = 2 * ((head.table or words.weight).name in trained) + (ways("embed") > 1)
-    return int(activations + max(block, copies * table + 4 * CHUNK * words.rows * 4 / ways("vocab")))
+    return int(
+        activations + max(block, copies * table + 4 * min(chunk_size(), tokens) * words.rows * 4 / ways("vocab"))
+    )
 
 
 def decoding_bytes(model: Model, rows: int, places: int) -> int:

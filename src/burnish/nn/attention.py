@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from burnish.mesh.layout import named
+from burnish.mesh.layout import named, on_cpu
+from burnish.mesh.products import product
 from burnish.nn.noise import drop_by, fold
 from burnish.nn.positions import DistanceBias, Rotary
 from burnish.nn.primitives import Linear, Norm
@@ -24,7 +25,7 @@ Heads = Float[Array, "row time head feature"]
 # Rows longer than this are attended in blocks of queries, whose scores are computed again for the gradient.
 LONGEST_WHOLE = 1024
 QUERY_BLOCK = 256
-# Up to that length, a causal row is cut into blocks of at least this many queries, which skip the keys after them.
+# Up to that length, a CPU cuts a causal row into blocks of at least this many queries, which skip the keys after them.
 _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS = 128, 4
 
 
@@ -119,7 +120,7 @@ class Attention(eqx.Module):
     ) -> Hidden:
         rows, time = segments.shape
         if time <= LONGEST_WHOLE:
-            triangular = sight.causal and time == seen.keys.shape[2]
+            triangular = sight.causal and time == seen.keys.shape[2] and on_cpu()
             count = min(time // _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS) if triangular else 1
             if count <= 1:
                 return self.output(self._mix(queries, segments, noise, 0, sight, seen))
@@ -147,7 +148,7 @@ class Attention(eqx.Module):
     ) -> Hidden:
         (rows, time), (_, groups, places, _) = segments.shape, seen.keys.shape
         grouped = (queries * self.scale).swapaxes(1, 2).reshape(rows, groups, -1, self.features)
-        scores = jnp.einsum("rgtf,rgpf->rgtp", grouped, seen.keys, preferred_element_type=jnp.float32)
+        scores = product("rgtf,rgpf->rgtp", grouped, seen.keys, jnp.float32)
         scores = scores.reshape(rows, self.heads, time, places)
         if sight.bias is not None:
             scores += sight.bias(sight.ahead(first, time), sight.causal)[None]
@@ -160,5 +161,5 @@ class Attention(eqx.Module):
             noise = fold(noise[:, None, :], self.output.weight.name, jnp.arange(self.heads)[None, :, None])
             shares = drop_by(shares, self.dropout, noise[..., None], sight.seen.positions[:, None, None, :])
         shares = shares.astype(seen.values.dtype).reshape(rows, groups, -1, places)
-        mixed = jnp.einsum("rgtp,rgpf->rgtf", shares, seen.values).reshape(rows, self.heads, time, -1)
+        mixed = product("rgtp,rgpf->rgtf", shares, seen.values).reshape(rows, self.heads, time, -1)
         return (mixed / totals).astype(mixed.dtype).swapaxes(1, 2).reshape(rows, time, -1)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from burnish.mesh.layout import on_cpu
+from burnish.mesh.products import product
 from burnish.mesh.settings import Dim
 from burnish.nn.weights import Weight
 
@@ -30,13 +32,13 @@ def project(
 ) -> Float[Array, "... outputs"]:
     """inputs @ matrix.T, in the precision of the inputs. The result may be kept in a wider `dtype`."""
     rows, matrix = math.prod(inputs.shape[:-1]), matrix.astype(inputs.dtype)
-    if rows <= 64 and jax.default_backend() == "cpu":
+    if rows <= 64 and on_cpu():
         # XLA's CPU kernel repacks its right operand on every call, so for a few rows the large one goes on the left.
         # The barriers keep the compiler from folding the transposes back.
         columns = jax.lax.optimization_barrier(inputs.reshape(rows, -1).T)
         outputs = jax.lax.optimization_barrier(jnp.matmul(matrix, columns, preferred_element_type=dtype)).T
     else:
-        outputs = jnp.einsum("ri,oi->ro", inputs.reshape(rows, -1), matrix, preferred_element_type=dtype)
+        outputs = product("ri,oi->ro", inputs.reshape(rows, -1), matrix, dtype)
     return outputs.reshape(*inputs.shape[:-1], -1)
 
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
@@ -22,10 +21,12 @@ from burnish.errors import BurnishError
 from burnish.hub import open_checkpoint
 from burnish.learner.learner import Learner
 from burnish.learner.settings import OptimizerSettings
+from burnish.mesh.layout import on_cpu
 from burnish.models.export import export, export_adapter, write_description
 from burnish.models.loading import Pretrained, open_pretrained
 from burnish.models.lora import trained_weights
 from burnish.models.model import Model
+from burnish.nn.transformer import Precision
 from burnish.nn.weights import changed, initialised
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import FROM_PYTHON
@@ -172,8 +173,12 @@ def _kind(recipe: Recipe) -> TaskKind:
     return kind
 
 
+def usual_precision() -> Precision:
+    return "float32" if on_cpu() else "bfloat16"
+
+
 def _computing(pretrained: Pretrained, recipe: Recipe) -> Pretrained:
-    precision = recipe.train.precision or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    precision = recipe.train.precision or usual_precision()
     return replace(pretrained, precision=precision, remat=recipe.train.remat)
 
 
@@ -191,7 +196,7 @@ def set_up(recipe: Recipe, inputs: Inputs, trained: Path | None = None, merged: 
     max_length = recipe.data.max_length or pretrained.usual_length
     if max_length > limit:
         raise BurnishError(f"data.max_length is {max_length}, but {model.name} has only {limit} positions. Lower it.")
-    new_tokens, budget = max(1, min(64, max_length // 2)), 1024 if jax.default_backend() == "cpu" else 8192
+    new_tokens, budget = max(1, min(64, max_length // 2)), 1024 if on_cpu() else 8192
     sources = [
         _filled(each, name=str(at) if each.train.startswith(FROM_PYTHON) else Path(each.train).name.partition(".")[0])
         for at, each in enumerate(recipe.data.source)

@@ -19,7 +19,8 @@ from jaxtyping import Array
 
 from burnish.learner.learner import Learner
 from burnish.losses import Weighted
-from burnish.mesh.layout import active, compiled, fetch, named, whole
+from burnish.mesh.layout import active, fetch, named, on_cpu, whole
+from burnish.nn.flat import Flat
 from burnish.nn.splitting import map_by_dims, placed, placed_like
 from burnish.nn.weights import Weights, bytes_in, weights_of, with_weights
 from burnish.training.state import MODEL, Loss, Measured, Metrics, Models, State, Update
@@ -56,6 +57,7 @@ class Step:
         self._buffer: Weights = {}
         # What the forward pass of the last gradient gave to untrained weights.
         self._untrained: Weights = {}
+        self._last: dict[str, Flat] = {}
 
     def initial_state(self, models: Models) -> State:
         """The models' weights may be shapes, as for a state that is about to be restored."""
@@ -73,25 +75,20 @@ class Step:
         if update.minibatches is not None:
             return self._stack(state, update, inspect)
         learning = self.learnings[update.learner]
-        gradients, terms = self.gradient(state, update)
+        gradients, parts = self._gradient(state, update)
         if gradients is None:
             logger.warning("Update %d has no targets, so it changes nothing.", state.step + 1)
             return state, Outcome({"loss": 0.0}, empty=True)
-        arguments = (
-            gradients,
-            _trainable(learning, state.models),
-            state.learners[update.learner],
-            np.int32(state.step),
-        )
+        arguments = (gradients, self._trainable(state, learning), state.learners[update.learner], np.int32(state.step))
         final = _final_gradients(learning.learner, update.only, *arguments) if inspect else {}
         weights, learner_state, reported = _apply(learning.learner, update.only, _places(arguments[1:3]), *arguments)
         if self._untrained and not reported["skipped"]:
             weights = weights | self._untrained
-        return self._conclude(state, update, weights, learner_state, terms, reported, final)
+        return self._conclude(state, update, weights, learner_state, parts, reported, final)
 
     def _stack(self, state: State, update: Update, inspect: bool) -> tuple[State, Outcome]:
         learning, ((loss, batch),) = self.learnings[update.learner], update.batches
-        weights, learner_state = _trainable(learning, state.models), state.learners[update.learner]
+        weights, learner_state = self._trainable(state, learning), state.learners[update.learner]
         steps = state.step * len(update.minibatches) + np.arange(len(update.minibatches), dtype=np.int32)
         final: Weights = {}
         if inspect:
@@ -104,7 +101,7 @@ class Step:
         factors = {term: np.float32(factor) for term, factor in update.coefficients.items()}
         kept = (learning.learner, update.only, loss, learning.model, models, batch, factors, update.minibatches, steps)
         weights, learner_state, terms, reported = _scan(kept, weights, learner_state)
-        return self._conclude(state, update, weights, learner_state, total([terms]), reported, final)
+        return self._conclude(state, update, weights, learner_state, [terms], reported, final)
 
     def _conclude(
         self,
@@ -112,24 +109,26 @@ class Step:
         update: Update,
         weights: Weights,
         learner_state: Any,
-        terms: Mapping[str, Weighted],
+        parts: Sequence[Mapping[str, Weighted]],
         reported: Mapping[str, Array],
         final: Weights,
     ) -> tuple[State, Outcome]:
         """`reported` is what the learner said of one update, or of each in a stack."""
         learning = self.learnings[update.learner]
+        self._last[learning.model] = model = self._flat(state)[learning.model].with_weights(weights)
         state = replace(
             state,
-            models={**state.models, learning.model: with_weights(state.models[learning.model], weights)},
+            models={**state.models, learning.model: model.tree},
             learners={**state.learners, update.learner: learner_state},
         )
+        parts, reported = jax.device_get((parts, reported))  # Until here, the host has not waited for the device.
         statistics = {name: np.asarray(value, np.float64).ravel() for name, value in reported.items()}
         bad, skipped, fault = statistics.pop("first_bad"), np.flatnonzero(statistics.pop("skipped")), None
         for at in skipped[:1]:
             fault = f"its gradient norm of {statistics['grad_norm'][at]:.4g} was rejected"
             if bad[at] >= 0:
                 fault = f"the update is not finite, first at {learning.learner.trainable[int(bad[at])]}"
-        metrics = means(terms)
+        metrics = means(total(parts))
         metrics["loss"] = sum(factor * metrics.get(name, 0.0) for name, factor in update.coefficients.items())
         metrics |= {name: float(values.mean()) for name, values in statistics.items()}
         tensors = {f"gradients/{name}": fetch(gradient) for name, gradient in final.items()}
@@ -138,30 +137,44 @@ class Step:
 
     def gradient(self, state: State, update: Update) -> tuple[Weights | None, dict[str, Weighted]]:
         """The update's gradient, or None if it has no targets, and its terms. The next call reuses the arrays."""
-        learning = self.learnings[update.learner]
-        models = {**self.fixed, **state.models}
-        weights = total(_term_weights(loss, models, batch) for loss, batch in update.batches)
+        gradients, parts = self._gradient(state, update)
+        return gradients, total(parts)
+
+    def _gradient(self, state: State, update: Update) -> tuple[Weights | None, list[Mapping[str, Weighted]]]:
+        learning, models = self.learnings[update.learner], self._flat(state)
+        batches = [(loss, Flat.of(batch)) for loss, batch in update.batches]
+        weights = total(jax.device_get([_term_weights(loss, models, batch) for loss, batch in batches]))
         scales = {
             term: np.float32(factor / weights[term] if weights.get(term) else 0.0)
             for term, factor in update.coefficients.items()
         }
         if not any(weights.get(term) for term in scales):
-            return None, {}
+            return None, []
         spare, self._buffer = self._buffer, {}
         buffer = {
             name: spare[name] if name in spare and spare[name].shape == weight.shape else jnp.zeros_like(weight)
-            for name, weight in _trainable(learning, models).items()
+            for name, weight in self._trainable(state, learning).items()
             if update.only is None or name in update.only
         }
         parts = []
-        for index, (loss, batch) in enumerate(update.batches):
-            kept = (loss, learning.model, models, batch, scales, np.asarray(index == 0))
-            buffer, (terms, self._untrained) = _accumulate(kept, buffer)
+        for index, (loss, batch) in enumerate(batches):
+            given = (loss, learning.model, models, batch, scales, np.asarray(index == 0))
+            buffer, (terms, self._untrained) = _accumulate(*given, buffer)
             assert not self._untrained or len(update.batches) == 1, "Statistics need the whole batch at once."
             # A CPU would take the next call's scratch memory before it has freed this one's.
-            parts.append(jax.block_until_ready(terms) if jax.default_backend() == "cpu" else terms)
+            parts.append(jax.block_until_ready(terms) if on_cpu() else terms)
         self._buffer = buffer
-        return buffer, total(parts)
+        return buffer, parts
+
+    def _flat(self, state: State) -> dict[str, Flat]:
+        for name, model in {**self.fixed, **state.models}.items():
+            if name not in self._last or self._last[name].tree is not model:
+                self._last[name] = Flat.of(model)
+        return self._last
+
+    def _trainable(self, state: State, learning: Learning) -> Weights:
+        weights = self._flat(state)[learning.model].weights()
+        return {name: weights[name] for name in learning.learner.trainable}
 
     def averaged(self, state: State) -> dict[str, Weights]:
         """For each model whose learners keep an average, the weights that evaluation and export use instead."""
@@ -186,7 +199,7 @@ class Step:
             learning, scales = self.learnings[update.learner], dict.fromkeys(update.coefficients, np.float32(1))
 
             def add(models: Models, batch: Any, first: Array, buffer: Weights, loss: Loss = loss) -> Any:
-                return _add_gradient((loss, learning.model, models, batch, scales, first), buffer)  # noqa: B023
+                return _add_gradient(loss, learning.model, models, batch, scales, first, buffer)  # noqa: B023
 
             lowered = jax.jit(add, donate_argnums=3).lower(models, batch, np.True_, _trainable(learning, models))
             needs.append(getattr(lowered.compile().memory_analysis(), "temp_size_in_bytes", 0))
@@ -224,7 +237,8 @@ def means(terms: Mapping[str, Weighted]) -> Metrics:
 
 def measure(batches: Iterable[tuple[Loss, Any]], models: Models) -> dict[str, Weighted]:
     """The terms of losses over micro-batches, with no gradient."""
-    return total(_terms(loss, models, batch) for loss, batch in batches)
+    flat = {name: Flat.of(model) for name, model in models.items()}
+    return total(_terms(loss, flat, Flat.of(batch)) for loss, batch in batches)
 
 
 def _measured(loss: Loss, models: Models, batch: Any) -> Measured:
@@ -232,20 +246,24 @@ def _measured(loss: Loss, models: Models, batch: Any) -> Measured:
     return result if isinstance(result, Measured) else Measured(result, {})
 
 
-@compiled
-def _terms(loss: Loss, models: Models, batch: Any) -> Mapping[str, Weighted]:
-    return _measured(loss, models, batch).terms
+def _trees(models: Mapping[str, Flat]) -> Models:
+    return {name: model.tree for name, model in models.items()}
 
 
-@compiled
-def _term_weights(loss: Loss, models: Models, batch: Any) -> dict[str, Array]:
+@partial(jax.jit, static_argnums=0)
+def _terms(loss: Loss, models: Mapping[str, Flat], batch: Flat) -> Mapping[str, Weighted]:
+    return whole(_measured(loss, _trees(models), batch.tree).terms)
+
+
+@partial(jax.jit, static_argnums=0)
+def _term_weights(loss: Loss, models: Mapping[str, Flat], batch: Flat) -> dict[str, Array]:
     # A weight depends on the batch alone, so the compiler drops the forward pass.
-    return {name: term.weight for name, term in _measured(loss, models, batch).terms.items()}
+    return whole({name: term.weight for name, term in _measured(loss, _trees(models), batch.tree).terms.items()})
 
 
-def _add_gradient(kept: Any, buffer: Weights) -> tuple[Weights, Measured]:
-    loss, name, models, batch, scales, first = kept
-
+def _add_gradient(
+    loss: Loss, name: str, models: Models, batch: Any, scales: Mapping[str, Any], first: Any, buffer: Weights
+) -> tuple[Weights, Measured]:
     def objective(weights: Weights) -> tuple[Array, Measured]:
         terms, statistics = _measured(loss, {**models, name: with_weights(models[name], weights)}, batch)
         scaled = sum((scales[term] * jnp.sum(terms[term].total) for term in scales if term in terms), jnp.zeros(()))
@@ -259,7 +277,11 @@ def _add_gradient(kept: Any, buffer: Weights) -> tuple[Weights, Measured]:
     return split(summed), Measured(whole(measured.terms), split(measured.statistics))
 
 
-_accumulate = eqx.filter_jit(_add_gradient, donate="all-except-first")
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=6)
+def _accumulate(
+    loss: Loss, name: str, models: Mapping[str, Flat], batch: Flat, scales: Any, first: Array, buffer: Weights
+) -> tuple[Weights, Measured]:
+    return _add_gradient(loss, name, _trees(models), batch.tree, scales, first, buffer)
 
 
 def _rows(batch: Any, rows: Any) -> Any:
@@ -273,10 +295,11 @@ def _scan(kept: Any, weights: Weights, state: Any) -> tuple[Weights, Any, Mappin
     def update(old: tuple[Weights, Any], given: tuple[Array, Array]) -> tuple[Any, Any]:
         (weights, state), some = old, _rows(batch, given[0])
         now = {**models, name: with_weights(models[name], weights)}
-        totals = {term: each.sum() for term, each in _term_weights(loss, now, some).items() if term in factors}
+        counted = _measured(loss, now, some).terms
+        totals = {term: jnp.sum(counted[term].weight) for term in factors if term in counted}
         scales = {term: Weighted(factors[term], each).mean for term, each in totals.items()}
         zeros = {each: jnp.zeros_like(weight) for each, weight in weights.items() if only is None or each in only}
-        gradients, (terms, untrained) = _add_gradient((loss, name, now, some, scales, True), zeros)
+        gradients, (terms, untrained) = _add_gradient(loss, name, now, some, scales, True, zeros)
         assert not untrained, "A stack cannot update statistics."
         *new, reported = learner.update(gradients, state, weights, given[1], only)
         has_targets = jnp.any(jnp.array([each != 0 for each in totals.values()]))
