@@ -28,7 +28,7 @@ METHODS = [
     {"scorer": "cosine", "scale": 10.0},
     {"scorer": "bilinear", "scorer_dropout": 0.1},
     {"scorer": "mlp"},
-    *({"scorer": "bilinear", "loss": "sigmoid", "sampling": each} for each in ("random", "hard", "distance")),
+    *({"scorer": "bilinear", "method": "sigmoid", "sampling": each} for each in ("random", "hard", "distance")),
 ]
 
 

@@ -12,7 +12,7 @@ import pytest
 import burnish
 from burnish.recipe.keys import flatten
 from burnish.recipe.reading import read_recipe
-from burnish.recipe.reference import page as reference_page
+from tests.surface.reference import page as reference_page
 from tests.training.runs import write_rows
 
 ROOT = Path(__file__).parents[1]

@@ -16,10 +16,10 @@ import typer
 
 import burnish
 from burnish.cli.main import app
-from burnish.recipe.reference import choices
 from burnish.recipe.schema import Recipe, sections
 from burnish.settings import Settings
 from burnish.tasks.table import TASKS
+from tests.surface.reference import choices
 from tests.training.runs import PAIRS, read_rows
 
 HERE = Path(__file__).parent
@@ -28,7 +28,7 @@ SHORT = {"env.rollout_steps": 200, "env.count": 1, "train.env_steps": 200, "eval
 SOURCES = [{"train": EXAMPLES / "seq2seq" / "train.csv", "name": name} for name in "ab"]
 # An example, and the keys that change its outputs.
 RUNS = {recipe.parent.name: (recipe.parent.name, {}) for recipe in sorted(EXAMPLES.glob("*/recipe.toml"))} | {
-    "search": ("retrieval", {"retrieval.loss": "sigmoid", "search.candidates": EXAMPLES / "retrieval" / "pairs.csv"}),
+    "search": ("retrieval", {"retrieval.method": "sigmoid", "search.candidates": EXAMPLES / "retrieval" / "pairs.csv"}),
     "several-labels": ("text-classification", {"data.label_separator": ","}),
     "reward-model": ("preference-tuning", {"preference.method": "reward-model"}),
     "ppo": ("reward-tuning", {"policy.method": "ppo", "ppo.value_buckets": 2}),

@@ -66,7 +66,7 @@ def test_the_first_minibatch_of_every_rollout_has_a_ratio_of_one(recipe, write, 
     state = step.initial_state(setup.starting_models())
     for _ in range(3):
         moved = []
-        for update in job.prepare(state).updates:
+        for update in job.prepare(step.with_fixed(state)).updates:
             state, outcome = step(state, update)
             moved.append(outcome.metrics["update_kl"])
         assert len(moved) == 4 and abs(moved[0]) < 1e-7 and min(moved[1:]) > 1e-5

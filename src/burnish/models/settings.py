@@ -9,7 +9,7 @@ class ModelSettings(Settings):
     """The model to start from."""
 
     name: Text
-    """A Hub id, a model folder or a run folder."""
+    """A Hub id, a model folder or a run folder. For `control` it is optional, and an earlier agent's folder."""
     revision: Text | None = None
     """The branch, tag or commit of a Hub id. A run stores the commit that it resolved."""
     dropout: Decay | None = None

@@ -31,8 +31,8 @@ from burnish.nn.weights import changed, initialised
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import FROM_PYTHON
 from burnish.recipe.schema import Recipe, Section
-from burnish.tasks.table import kind_of, task_name
-from burnish.tasks.task import Task, TaskKind
+from burnish.tasks.table import kind_of
+from burnish.tasks.task import Task, TaskKind, task_name
 from burnish.training.state import MODEL, Evaluation, Models
 from burnish.training.step import Learning, Step
 
@@ -47,6 +47,11 @@ class Setup:
     inputs: Inputs
     optimizer: optax.GradientTransformation | None = None
     """The user's own, in place of the recipe's."""
+
+    def with_micro_batch(self, tokens: int) -> "Setup":
+        train = self.recipe.train.model_copy(update={"micro_batch_tokens": tokens})
+        recipe = self.recipe.model_copy(update={"train": train})
+        return replace(self, recipe=recipe, task=_kind(recipe).build(recipe, self.pretrained))
 
     def training_columns(self, data: DataSettings) -> Columns:
         if data.train is None:

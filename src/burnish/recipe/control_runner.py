@@ -25,7 +25,7 @@ from burnish.tasks.control.agent import Agent
 from burnish.tasks.control.folder import check_fits, describe
 from burnish.tasks.control.task import Control
 from burnish.training.folder import MODEL_FOLDER, RunFolder
-from burnish.training.state import MODEL, Metrics, Round, State
+from burnish.training.state import MODEL, Metrics, Models
 from burnish.training.step import Learning, Step
 
 _COLUMN = "observation"
@@ -48,16 +48,7 @@ class ControlPlan:
 
 class ControlJob:
     def __init__(self, task: Control) -> None:
-        self._task, self.evaluate = task, task.evaluate
-        self._first: Round | None = None
-
-    def rehearse(self, state: State) -> State:
-        self._first = self.prepare(state)
-        return state
-
-    def prepare(self, state: State) -> Round:
-        first, self._first = self._first, None
-        return first or self._task.prepare(state)
+        self._task, self.prepare, self.evaluate = task, task.prepare, task.evaluate
 
     def describe(self, folder: Path) -> None:
         describe(self._task, folder)
@@ -74,12 +65,8 @@ class ControlRunner:
     def training(self, optimizer: optax.GradientTransformation | None, resuming: bool = False) -> Training:
         task, job, step = self._task, ControlJob(self._task), Step({MODEL: Learning(self._learner(optimizer))})
         pinned = self._recipe.optimizer.pinned(task.rounds * task.updates_per_round)
-
-        def begin() -> State:
-            return job.rehearse(step.initial_state({MODEL: self._agent()}))
-
         recipe = self._recipe.model_copy(update={"optimizer": pinned})
-        return Training(recipe, job, step, task.rounds, {MODEL: task.untrained}, begin, [Symptoms()])
+        return Training(recipe, job, step, task.rounds, {MODEL: task.untrained}, self._models, [Symptoms()])
 
     def plan(self) -> ControlPlan:
         task, environments = self._task, self._task.environments
@@ -98,7 +85,7 @@ class ControlRunner:
         )
 
     def evaluate(self) -> Metrics:
-        return self._task.evaluate({MODEL: self._agent()}).metrics
+        return self._task.evaluate(self._models()).metrics
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
         table, agent = read_table(input), self._agent()
@@ -128,12 +115,15 @@ class ControlRunner:
             optimizer=optimizer,
         )
 
+    def _models(self) -> Models:
+        return {MODEL: self._agent()}
+
     def _agent(self) -> Agent:
-        task, trained, start = self._task, self._trained, self._recipe.agent.start
-        if trained is None and start is None:
+        task, trained, start = self._task, self._trained, self._recipe.model.name
+        if trained is None and not start:
             # The step reuses the memory of the weights that it is given.
             return with_weights(task.untrained, jax.tree.map(jnp.copy, weights_of(task.untrained)))
-        folder = trained.description if trained else Path(start or "")
+        folder = trained.description if trained else Path(start)
         if RunFolder(folder).holds_run:
             folder /= MODEL_FOLDER
         check_fits(task, folder)

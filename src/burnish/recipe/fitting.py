@@ -36,6 +36,7 @@ def fitting_budget(setup: Setup, count: Count, at_hand: int, chosen: bool, resum
 
 
 def _trained_with(setup: Setup, **keys: Any) -> Setup:
+    """For counting only: its task is the old one."""
     return replace(setup, recipe=setup.recipe.model_copy(update={"train": setup.recipe.train.model_copy(update=keys)}))
 
 

@@ -48,22 +48,17 @@ class TaskJob:
         self.steps = steps_of(train, epoch)
         self.held_out = setup.evaluation_data()
         self.masks: dict[int, frozenset[str]] = {}
-        self._first: Round | None = None
+
+    def shrink(self, micro_batch_tokens: int) -> None:
+        self.setup = self.setup.with_micro_batch(micro_batch_tokens)
+        self.feeds = [replace(each, ladder=self.setup.training_ladder(each.records.lengths)) for each in self.feeds]
 
     def resolve_masks(self, learner: Learner) -> None:
         for at, source in enumerate(self.setup.recipe.data.source):
             if source.mask:
                 self.masks[at] = frozenset(matching(source.mask, learner.trainable, f"data.source.{at}.mask"))
 
-    def rehearse(self, state: State) -> State:
-        """Prepares the first round early, so that a reward that cannot work fails before any folder is touched."""
-        self._first = self.prepare(state)
-        return state
-
     def prepare(self, state: State) -> Round:
-        first, self._first = self._first, None
-        if first is not None:
-            return first
         recipe, task = self.setup.recipe, self.setup.task
         data, seed = recipe.data, recipe.seed
         at = mixing.choose(data, data.source, seed, state.step) if data.source else 0

@@ -19,7 +19,7 @@ FROM_PYTHON = "python:"
 """Begins the name that stands, in a recipe, for rows that were handed over in Python."""
 
 _FOLDERS = ("out", "data.cache")
-_FILES = ("data.label_names", "model.word_vectors", "search.candidates", "agent.start")
+_FILES = ("data.label_names", "model.word_vectors", "search.candidates")
 _MODELS = re.compile(r"model\.name|reward\.\d+\.classifier")
 _FUNCTIONS = re.compile(r"task|reward\.\d+\.function|optimizer\.(adjuster|after_update)|env\.name|agent\.network")
 # Their values are text even where they read as TOML, as the template "{}" and the folder 1e-4 do.

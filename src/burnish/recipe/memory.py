@@ -43,19 +43,19 @@ def size_text(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.2f} MiB"
 
 
-def counted(setup: Setup, lengths: np.ndarray, steps: int) -> Memory:
-    """For records of these lengths. It compiles nothing, so every run can afford it."""
+def counted(setup: Setup, lengths: np.ndarray, steps: int, updates: Sequence[Update] = ()) -> Memory:
+    """For records of these lengths. With `updates` it asks the compiler, which only a plan can afford."""
     shapes, learner = setup.pretrained.shapes, setup.learner(steps)
     step = setup.step(learner, steps, lambda: shapes, setup.recipe.evaluates)
     if setup.recipe.data.endless:  # Their limit says little of the rows to come.
         lengths = np.minimum(lengths, _USUAL_LENGTH)
     state, weights = step.initial_state(setup.shapes), weights_of(shapes)
-    others = [model for name, model in {**step.fixed, **state.models}.items() if name != MODEL]
+    others = [model for name, model in step.with_fixed(state).models.items() if name != MODEL]
     rewards, decoded = setup.task.preparation()
     longest = np.sort(setup.task.packed_lengths(lengths))[-setup.recipe.train.batch_size :]
     (rows, width), _ = plan([(int(length), 0) for length in longest], setup.training_ladder(lengths))[0]
     working = (
-        training_bytes(shapes, rows, width, learner.trainable),
+        step.working_memory(state, updates) if updates else training_bytes(shapes, rows, width, learner.trainable),
         decoding_bytes(shapes, decoded, int(lengths.max())),
     )
     parts = {
@@ -70,12 +70,9 @@ def counted(setup: Setup, lengths: np.ndarray, steps: int) -> Memory:
 
 def estimate(setup: Setup, updates: Sequence[Update], lengths: np.ndarray, steps: int) -> Memory:
     """For a plan. On one device it asks the compiler."""
-    parts, layout, shapes = counted(setup, lengths, steps).parts, active(), setup.pretrained.shapes
-    if layout is None:
-        step = setup.step(setup.learner(steps), steps, lambda: shapes, setup.recipe.evaluates)
-        decoding = decoding_bytes(shapes, setup.task.preparation()[1], int(lengths.max()))
-        parts[_WORKING] = max(step.working_memory(step.initial_state(setup.shapes), updates), decoding)
-    elif layout.devices != len(hosts.devices()):
+    layout = active()
+    parts = counted(setup, lengths, steps, () if layout else updates).parts
+    if layout and layout.devices != len(hosts.devices()):
         stated = setup.recipe.train.memory_gib
         return Memory(parts, at_hand=None if stated is None else int(stated * 2**30))
     device, at_hand = jax.local_devices()[0], memory_at_hand(setup.recipe.train.memory_gib)

@@ -11,7 +11,8 @@ from burnish.errors import BurnishError, brief, listing
 from burnish.recipe.keys import Keys, flatten, locate, parse_override, path_in, within
 from burnish.recipe.schema import Recipe, applicable, idle_keys, refuse_idle, validate
 from burnish.rl.settings import PolicySettings
-from burnish.tasks.table import TASKS, kind_of, task_name
+from burnish.tasks.table import TASKS, kind_of
+from burnish.tasks.task import task_name
 from burnish.training.folder import FORMAT, RECIPE, RunFolder
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None

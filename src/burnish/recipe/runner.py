@@ -9,7 +9,7 @@ import optax
 
 from burnish.recipe.schema import Recipe
 from burnish.training.events import Callback
-from burnish.training.state import Job, Metrics, Models, State
+from burnish.training.state import Job, Metrics, Models, Round, State
 from burnish.training.step import Step
 
 
@@ -21,9 +21,27 @@ class Training:
     step: Step
     steps: int
     shapes: Models
-    begin: Callable[[], State]
-    """The first state. It prepares the first round too, so that what cannot work fails before a folder changes."""
+    starting_models: Callable[[], Models]
     callbacks: Sequence[Callback] = ()
+
+
+class Rehearsed:
+    """A job whose first round is prepared early, so that what cannot work fails before any folder is touched."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, job = training, training.job
+        self.evaluate, self.describe, self.export = job.evaluate, job.describe, job.export
+        self._first: Round | None = None
+
+    def begin(self) -> State:
+        step = self._training.step
+        state = step.initial_state(self._training.starting_models())
+        self._first = self.prepare(step.with_fixed(state))
+        return state
+
+    def prepare(self, state: State) -> Round:
+        first, self._first = self._first, None
+        return first or self._training.job.prepare(state)
 
 
 class Runner(Protocol):

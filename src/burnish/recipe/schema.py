@@ -13,6 +13,7 @@ from burnish.recipe.keys import Keys, nest, within
 from burnish.settings import Settings, Text
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.table import TASKS, kind_of
+from burnish.tasks.task import EnvironmentKind
 from burnish.training.folder import FORMAT
 from burnish.training.settings import CheckpointSettings
 
@@ -32,13 +33,9 @@ class Recipe(TaskSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_model_where_none_is_used(cls, given: Any) -> Any:
-        kind, model = TASKS.get(str(given.get("task"))), given.get("model", {})
-        return (
-            given | {"model": {"name": ""} | model}
-            if kind and "model" in kind.unused and isinstance(model, dict)
-            else given
-        )
+    def _an_agent_needs_no_model(cls, given: Any) -> Any:
+        acts, model = isinstance(TASKS.get(str(given.get("task"))), EnvironmentKind), given.get("model", {})
+        return given | {"model": {"name": ""} | model} if acts and isinstance(model, dict) else given
 
     @property
     def evaluates(self) -> bool:
@@ -95,8 +92,9 @@ def applicable(settings: Settings) -> dict[str, Any]:
         for part in parents:
             table = table[int(part)] if isinstance(table, list) else table.get(part, {})
         table.pop(last, None)
-    if not tables.get("mesh"):
-        tables.pop("mesh", None)
+    tables = {
+        key: value for key, value in tables.items() if (key, value) not in (("mesh", {}), ("model", {"name": ""}))
+    }
     return {key: tables.pop(key) for key in ("format", "task", "out") if key in tables} | tables
 
 

@@ -9,8 +9,8 @@ from burnish.recipe.keys import flatten, within
 from burnish.recipe.reading import read_recipe
 from burnish.recipe.schema import applicable
 from burnish.settings import Settings
-from burnish.tasks.table import kind_of, task_name
-from burnish.tasks.task import TaskKind
+from burnish.tasks.table import kind_of
+from burnish.tasks.task import TaskKind, task_name
 
 # The keys that a first run is likely to want, with a value to show where the default is to leave them unset.
 _OFFERED: dict[str, Any] = {

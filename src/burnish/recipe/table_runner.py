@@ -26,7 +26,7 @@ from burnish.recipe.plan import TablePlan, make_plan
 from burnish.recipe.runner import Training
 from burnish.recipe.schema import Recipe
 from burnish.recipe.trained import Trained, check_step
-from burnish.training.state import MODEL, Metrics, Models, State
+from burnish.training.state import MODEL, Metrics, Models
 
 
 @dataclass(frozen=True)
@@ -38,30 +38,25 @@ class TableRunner:
     def training(self, optimizer: optax.GradientTransformation | None, resuming: bool = False) -> Training:
         at_hand = memory_at_hand(self.recipe.train.memory_gib)
         with hosts.each_alone():
-            return self._training(with_pinned_rewards(self.recipe), at_hand, optimizer, resuming)
+            setup = replace(set_up(with_pinned_rewards(self.recipe), self.inputs), optimizer=optimizer)
+            setup.task.check_training()
+            check_divides(setup.shapes)
+            job, chosen = TaskJob(setup), self.recipe.train.micro_batch_tokens is not None
+            lengths = np.concatenate([feed.records.lengths for feed in job.feeds])
+            budget = fitting_budget(
+                setup, partial(counted, lengths=lengths, steps=job.steps), at_hand, chosen, resuming
+            )
+            if budget != setup.recipe.train.micro_batch_tokens:
+                job.shrink(budget)
+            return self._training(job)
 
-    def _training(
-        self, given: Recipe, at_hand: int, optimizer: optax.GradientTransformation | None, resuming: bool
-    ) -> Training:
-        setup = replace(set_up(given, self.inputs), optimizer=optimizer)
-        setup.task.check_training()
-        check_divides(setup.shapes)
-        job = TaskJob(setup)
-        count = partial(counted, lengths=np.concatenate([feed.records.lengths for feed in job.feeds]), steps=job.steps)
-        budget = fitting_budget(setup, count, at_hand, given.train.micro_batch_tokens is not None, resuming)
-        if budget != setup.recipe.train.micro_batch_tokens:
-            smaller = given.train.model_copy(update={"micro_batch_tokens": budget})
-            return self._training(given.model_copy(update={"train": smaller}), at_hand, optimizer, resuming)
+    def _training(self, job: TaskJob) -> Training:
         self._check_warm_up(job.steps)
-        learner = setup.learner(job.steps)
+        setup, learner = job.setup, job.setup.learner(job.steps)
         recipe = setup.recipe.model_copy(update={"optimizer": self.recipe.optimizer.pinned(job.steps)})
         job.resolve_masks(learner)
         step = setup.step(learner, job.steps, setup.pretrained.load, job.held_out is not None)
-
-        def begin() -> State:
-            return job.rehearse(step.initial_state(setup.starting_models()))
-
-        return Training(recipe, job, step, job.steps, setup.shapes, begin, setup.task.callbacks())
+        return Training(recipe, job, step, job.steps, setup.shapes, setup.starting_models, setup.task.callbacks())
 
     def plan(self) -> TablePlan:
         self._setup.task.check_training()

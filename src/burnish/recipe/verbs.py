@@ -29,13 +29,13 @@ from burnish.recipe.plan import TablePlan
 from burnish.recipe.plan_text import plan_lines
 from burnish.recipe.reading import Overrides, Source, read_recipe, run_folder_of
 from burnish.recipe.resuming import check_same_on_all_hosts, check_same_run, contents_of, derived_keys, record_of
-from burnish.recipe.runner import Runner
+from burnish.recipe.runner import Rehearsed, Runner
 from burnish.recipe.schema import Recipe, applicable, validate
 from burnish.recipe.starting import check_selection, open_run
 from burnish.recipe.table_runner import TableRunner
 from burnish.recipe.trained import Trained, find_trained
-from burnish.tasks.table import kind_of, task_name
-from burnish.tasks.task import TaskKind
+from burnish.tasks.table import kind_of
+from burnish.tasks.task import TaskKind, task_name
 from burnish.training.allocator import reusing_memory
 from burnish.training.compilation import keep_compiled_programs
 from burnish.training.events import Callback
@@ -116,18 +116,18 @@ def train(
                 inputs.check_restartable()
         check_selection(settings.train, settings.checkpoint, settings.evaluates)
         training = _runner(settings, inputs).training(optimizer, continuing)
-        settings, step = training.recipe, training.step
+        settings, step, job = training.recipe, training.step, Rehearsed(training)
         record = record_of(_keys(settings), _keys(given), training.steps, contents)
         record |= {"folder": str(folder.path), "own_optimizer": optimizer is not None}
         course = Course(training.steps, settings.train, settings.checkpoint, settings.eval.at_start)
-        state = open_run(folder, continuing, step, training.shapes, training.begin, settings.toml(), record)
-        loop = Loop(training.job, step, state, course, folder, [*training.callbacks, *callbacks])
+        state = open_run(folder, continuing, step, training.shapes, job.begin, settings.toml(), record)
+        loop = Loop(job, step, state, course, folder, [*training.callbacks, *callbacks])
         loop.run()
     return Result(folder.path, loop.metrics or folder.log.last_metrics())
 
 
 def plan(recipe: Source = None, overrides: Overrides = ()) -> Plan:
-    """What `train` would do. It reads a sample of the data and no weights, and writes nothing."""
+    """What `train` would do. It reads a sample of the data and no weights, and writes no run."""
     found = survey(recipe, overrides)
     peak = found.memory.peak if isinstance(found, TablePlan) else None
     return Plan(found.steps, found.parameters, found.trainable, peak, "\n".join(plan_lines(found)))
@@ -142,7 +142,6 @@ def survey(recipe: Source, overrides: Overrides = ()) -> TablePlan | ControlPlan
 
 def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
     """A run's `stored` mesh is passed over where its devices are not at hand, so that the folder opens anywhere."""
-    keep_compiled_programs()
     mesh = recipe.mesh
     if "mesh" in kind_of(recipe.task).unused:
         return Layout.of(mesh, 1)
@@ -155,6 +154,7 @@ def _layout(recipe: Recipe, stored: Recipe | None = None) -> Layout:
 
 
 def _runner(recipe: Recipe, inputs: Inputs, trained: Trained | None = None) -> Runner:
+    keep_compiled_programs()
     if isinstance(kind_of(recipe.task), TaskKind):
         return TableRunner(recipe, inputs, trained)
     return ControlRunner(recipe, trained)

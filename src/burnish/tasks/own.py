@@ -23,9 +23,8 @@ from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.tasks.labels import has_trained_head, untrained, with_outputs
 from burnish.tasks.settings import TaskSettings
-from burnish.tasks.task import TaskKind
-from burnish.tasks.text_regression import TextRegression
-from burnish.tasks.whole_texts import WholeTexts, with_padding
+from burnish.tasks.task import TaskKind, task_name
+from burnish.tasks.whole_texts import TextsWithTargets, with_padding
 from burnish.training.state import MODEL, Evaluation, Models
 from burnish.usercode import describe_failure, load
 
@@ -92,8 +91,7 @@ class _Loss:
         return {"loss": Weighted.where(weights, self.of_rows(outputs, batch.values["target"]))}
 
 
-class OwnTask(WholeTexts):
-    forms, eval_forms, needed = TextRegression.forms, TextRegression.eval_forms, TextRegression.needed
+class OwnTask(TextsWithTargets):
     loss: _Loss
 
     def __init__(self, name: str, task: TextTask, settings: TaskSettings, pretrained: Pretrained) -> None:
@@ -115,12 +113,12 @@ class OwnTask(WholeTexts):
             cells = [read(row, column) for column in columns.of("target")]
             target = _call(f"{row.where}: the task's target", self.task.target, *cells, then=_numbers)
             kind = f"{target.dtype}{list(target.shape)}"
-            self._kind = self._kind or kind
+            if not self._kind:  # A loss that cannot be traced fails here, before anything is loaded.
+                jax.eval_shape(self.loss.of_rows, np.zeros((1, self.task.outputs)), target[None])
+                self._kind = kind
             if kind != self._kind:
                 raise BurnishError(f"{row.where}: its target is {kind}, and others are {self._kind}. Make all alike.")
             records.append(record | {"target": target if target.ndim else target.item(), "weight": columns.weight(row)})
-        if records:
-            jax.eval_shape(self.loss.of_rows, np.zeros((1, self.task.outputs)), np.array([records[0]["target"]]))
         return records
 
     def show(self, record: Record) -> str:
@@ -156,7 +154,7 @@ def own_kind(reference: str) -> TaskKind:
 
     def build(settings: TaskSettings, pretrained: Pretrained) -> OwnTask:
         task = load(reference, "burnish.TextTask", lambda found: isinstance(found, TextTask))
-        return OwnTask(reference.rpartition(":")[2], task, settings, pretrained)
+        return OwnTask(task_name(reference), task, settings, pretrained)
 
     return TaskKind(
         build,

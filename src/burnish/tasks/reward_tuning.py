@@ -56,7 +56,6 @@ class RewardTuning(Generating):
             settings, self.prompting, self.sampling, self.decoder.max_new_tokens, pretrained.shapes.body
         )
         self.discriminator = Discriminator(self.prompting.example, self.decoder.max_new_tokens)
-        self._fixed: Models = {}
         self.group_size = self.policy.group_size or 1
         self.rows_per_update, rest = divmod(settings.train.batch_size, self.group_size)
         if rest:
@@ -103,8 +102,7 @@ class RewardTuning(Generating):
         return [Symptoms()]
 
     def fixed_models(self, start: Callable[[], Model], evaluating: bool) -> Models:
-        self._fixed = {REFERENCE: start()} if (evaluating or self.policy.kl_weight) and not self.adapted else {}
-        return self._fixed
+        return {REFERENCE: start()} if (evaluating or self.policy.kl_weight) and not self.adapted else {}
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
         prompting = self.prompting
@@ -172,11 +170,11 @@ class RewardTuning(Generating):
         # Self-critical training decodes each prompt's greedy completion in the same loop as its samples.
         greedy = np.arange(size + (policy.method == "self-critical")) == size
         keys = fold(draw.key, "samples", np.arange(len(draw.records))[:, None], np.arange(len(greedy))[None, :])
-        models = {**self._fixed, **state.models}
+        models = state.models
         both = self._roll_out(self.decoder, models, draw.records, keys, greedy, self.rows_per_update, draw.ladder)
         rollout = both.first_samples(size)
         waiting = self.adversary and state.step < self.adversary.warmup_steps
-        made = Round([]) if waiting else self.updates(state, models, draw, both)
+        made = Round([]) if waiting else self.updates(state, draw, both)
         updates = list(made.updates)
         if self.adversary:
             real = [(record["prompt"], record["reference"]) for record in draw.records]

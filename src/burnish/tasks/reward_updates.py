@@ -22,7 +22,7 @@ from burnish.tasks.continuation import likelihood
 from burnish.tasks.prompting import Prompting
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import Draw
-from burnish.training.state import Loss, Models, Round, State, Update
+from burnish.training.state import Loss, Round, State, Update
 
 Pairs = Sequence[tuple[Ids, Ids]]
 _SHARED_TOKENS = 192
@@ -44,11 +44,11 @@ class Updates:
         else:
             self.loss = PolicyLoss(sampling, self.policy.kl_weight or None, self.policy.entropy_weight)
 
-    def __call__(self, state: State, models: Models, draw: Draw, both: Rollout) -> Round:
+    def __call__(self, state: State, draw: Draw, both: Rollout) -> Round:
         """`both` has each prompt's samples, and for self-critical training its greedy completion."""
         rollout = both.first_samples(self.size)
         if isinstance(self.loss, PpoLoss):
-            return self._ppo(self.loss, state, models, draw, rollout)
+            return self._ppo(self.loss, state, draw, rollout)
         advantages, carry, metrics = weigh(self.policy, both, self.width, state.carry)
         examples = self.examples(rollout.id_pairs(), advantages=advantages)
         return Round([self._update(self._grouped(examples, draw.records), draw.records, draw.ladder)], carry, metrics)
@@ -93,12 +93,12 @@ class Updates:
             if not any(np.isnan(values[at, 0]) for values in per_token.values())
         }
 
-    def _ppo(self, loss: PpoLoss, state: State, models: Models, draw: Draw, rollout: Rollout) -> Round:
+    def _ppo(self, loss: PpoLoss, state: State, draw: Draw, rollout: Rollout) -> Round:
         pairs, rewards = rollout.id_pairs(), rollout.token_rewards(self.width)
         batches = pack(list(self.examples(pairs, rewards=rewards).values()), draw.ladder)
         kl_weight = state.carry.get("kl_weight", self.policy.kl_weight)
         advantages, returns, metrics, kl_weight = estimate(
-            loss, self.policy, models, batches, rewards, rollout.lengths, kl_weight
+            loss, self.policy, state.models, batches, rewards, rollout.lengths, kl_weight
         )
         examples = self.examples(pairs, advantages=advantages, returns=returns, log_probs=rollout.log_probs(self.width))
         places, updates = np.array(list(examples), int), []

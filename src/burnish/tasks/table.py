@@ -36,8 +36,3 @@ def kind_of(task: str) -> TaskKind | EnvironmentKind:
     if task not in TASKS:
         raise BurnishError(f'Unknown task "{task}".{suggest(task, TASKS)}')
     return TASKS[task]
-
-
-def task_name(task: str) -> str:
-    """Without the place of a user's file, which may move."""
-    return task.rpartition(":")[2]

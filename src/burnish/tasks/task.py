@@ -137,3 +137,8 @@ class EnvironmentKind(Kind):
     metric: str
     summary: str
     starter: Mapping[str, Any]
+
+
+def task_name(task: str) -> str:
+    """Without the place of a user's file, which may move."""
+    return task.rpartition(":")[2]

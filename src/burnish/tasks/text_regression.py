@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from burnish.data.cells import cell_numbers
-from burnish.data.columns import WEIGHT, Columns, Form
+from burnish.data.columns import Columns
 from burnish.data.dataset import Dataset, Record
 from burnish.data.packing import Batch, Ladder
 from burnish.data.table import Row, Tally
@@ -20,7 +20,7 @@ from burnish.models.model import Model
 from burnish.tasks.labels import has_trained_head, labelled_rows, untrained, with_outputs
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import TaskKind
-from burnish.tasks.whole_texts import TEXTS, WholeTexts, gives_numbers, with_padding
+from burnish.tasks.whole_texts import TextsWithTargets, gives_numbers, with_padding
 from burnish.training.state import MODEL, Evaluation, Models
 
 logger = logging.getLogger(__name__)
@@ -34,11 +34,7 @@ def _squared_error(models: Models, batch: Batch) -> dict[str, Weighted]:
     return {"loss": squared_error(models[MODEL](batch)[:, 0], batch.values["target"], weights=batch.values["weight"])}
 
 
-class TextRegression(WholeTexts):
-    forms: Sequence[Form] = (Form(("text", "target"), ("text_pair", WEIGHT)),)
-    eval_forms = forms
-    needed = (*TEXTS, "target")
-
+class TextRegression(TextsWithTargets):
     def __init__(self, settings: TaskSettings, pretrained: Pretrained) -> None:
         super().__init__(settings, pretrained)
         self.names, self.loss = pretrained.config.labels, _squared_error

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from burnish.data.columns import Columns, Form
+from burnish.data.columns import WEIGHT, Columns, Form
 from burnish.data.dataset import Dataset, Record, keep_long_row
 from burnish.data.packing import Example, Ladder
 from burnish.data.pairs import Layout, bare_ids, shares
@@ -48,10 +48,6 @@ class WholeTexts(Scoring):
                     length -= 1
                 yield row, {"ids": ids[:length], "types": types[:length], "length": length}
 
-    def example(self, record: Record) -> Example:
-        values: Record = {name: record[name] for name in ("target", "weight") if name in record}
-        return Example(record["ids"], {"types": record["types"]}, values)
-
     def scored(self, model: Model, dataset: Dataset, ladder: Ladder) -> Iterator[tuple[Record, np.ndarray]]:
         for records in dataset.batches(ladder.examples):
             yield from zip(records, (each[0] for each in self.slot_outputs(model, records, ladder)), strict=True)
@@ -68,6 +64,18 @@ class WholeTexts(Scoring):
             f"Tokenise with `tokenizer({texts}, truncation=True, max_length={self.max_length})`."
             f"{self.templates_used()} Load with `AutoModelForSequenceClassification`.{padding if self._causal else ''}"
         )
+
+
+class TextsWithTargets(WholeTexts):
+    """The targets are numbers, and not labels."""
+
+    forms: Sequence[Form] = (Form(("text", "target"), ("text_pair", WEIGHT)),)
+    eval_forms = forms
+    needed = (*TEXTS, "target")
+
+    def example(self, record: Record) -> Example:
+        values: Record = {name: record[name] for name in ("target", "weight") if name in record}
+        return Example(record["ids"], {"types": record["types"]}, values)
 
 
 def gives_numbers(pretrained: Pretrained) -> bool:

@@ -81,7 +81,7 @@ class Loop:
     def _advance(self) -> None:
         train, checkpoint, started = self.course.train, self.course.checkpoint, time.monotonic()
         with self._stop.interruptible():
-            prepared = self.job.prepare(self.state)
+            prepared = self.job.prepare(self.step.with_fixed(self.state))
         state, number, outcomes = self.state, self.state.step + 1, []
         for update in prepared.updates:
             state, outcome = self.step(state, update, inspect=_due(number, train.histogram_every))

@@ -70,6 +70,10 @@ class Step:
             )
         return State(0, models, learners)
 
+    def with_fixed(self, state: State) -> State:
+        """The state as a job reads it."""
+        return replace(state, models={**self.fixed, **state.models})
+
     def __call__(self, state: State, update: Update, inspect: bool = False) -> tuple[State, Outcome]:
         """The state after one update. The arrays of the old state are reused, and must not be read again."""
         if update.minibatches is not None:
@@ -167,7 +171,7 @@ class Step:
         return buffer, parts
 
     def _flat(self, state: State) -> dict[str, Flat]:
-        for name, model in {**self.fixed, **state.models}.items():
+        for name, model in self.with_fixed(state).models.items():
             if name not in self._last or self._last[name].tree is not model:
                 self._last[name] = Flat.of(model)
         return self._last
@@ -190,7 +194,7 @@ class Step:
 
     def working_memory(self, state: State, updates: Sequence[Update]) -> int:
         """The bytes that the largest micro-batch needs besides state and gradient, by the compiler's analysis."""
-        models, needs = {**self.fixed, **state.models}, [0]
+        models, needs = self.with_fixed(state).models, [0]
         every = [(update, loss, batch) for update in updates for loss, batch in update.batches]
         # Of each loss, its largest micro-batch comes last and so stays.
         for update, loss, batch in {

@@ -50,14 +50,14 @@ def test_the_statistics_are_saved_with_the_agent(run, tmp_path):
 
     early = burnish.export(run, tmp_path / "early", step=10)
     assert weights(early)["observations.count"] == 320
-    assert list(burnish.predict(RECIPE, {"agent.start": early}, input=SIGNS)) == ANSWERS
-    assert list(burnish.predict(RECIPE, {"agent.start": run}, input=SIGNS)) == ANSWERS
+    assert list(burnish.predict(RECIPE, {"model.name": early}, input=SIGNS)) == ANSWERS
+    assert list(burnish.predict(RECIPE, {"model.name": run}, input=SIGNS)) == ANSWERS
     assert list(burnish.predict(RECIPE, input=SIGNS)) != ANSWERS
 
 
 @pytest.mark.slow
 def test_a_run_can_start_from_anothers_agent(run, tmp_path):
-    further = burnish.train(RECIPE, {"out": tmp_path, "agent.start": run / "model", "train.env_steps": 32})
+    further = burnish.train(RECIPE, {"out": tmp_path, "model.name": run / "model", "train.env_steps": 32})
     assert further.metrics["return"] > 3.5
     assert weights(tmp_path / "model")["observations.count"] == 384 + 32
 
@@ -77,7 +77,7 @@ def test_a_folder_of_another_agent_or_a_later_format_is_refused(run, tmp_path):
     later = shutil.copytree(run / "model", tmp_path / "later")
     (later / "config.json").write_text('{"burnish_agent_format": 2}')
     with pytest.raises(BurnishError, match="format 2"):
-        burnish.evaluate(RECIPE, {"agent.start": later})
+        burnish.evaluate(RECIPE, {"model.name": later})
 
 
 def test_resumed_equals_unbroken_where_no_episode_was_under_way(run, tmp_path):
@@ -138,7 +138,7 @@ def test_each_skipped_update_is_counted_and_only_rounds_wholly_lost_stop_the_run
         ({"agent.network": f"{WORLDS}:Signs"}, "should return a burnish.nn model"),
         ({"agent.network": f"{WORLDS}:batch_norm"}, "keeps a running value"),
         ({"agent.network": f"{WORLDS}:forked"}, "to one array"),
-        ({"agent.start": "nowhere"}, "has no config.json of an agent"),
+        ({"model.name": "nowhere"}, "has no config.json of an agent"),
         ({"ppo.value_buckets": 51}, "must be even, not 51"),
         ({"ppo.minibatch_size": 33}, "too few for one minibatch of 33"),
     ],
@@ -153,14 +153,14 @@ def test_bad_input_is_refused_before_anything_is_written(keys, message, tmp_path
 
 @pytest.mark.parametrize(
     "setting",
-    ["model.name=a", "data.train=a", "lora.rank=2", "decode.top_k=2", "policy.method=ppo", "train.steps=2"],
+    ["model.dropout=0", "data.train=a", "lora.rank=2", "decode.top_k=2", "policy.method=ppo", "train.steps=2"],
 )
 def test_keys_of_text_are_refused(setting):
     with pytest.raises(BurnishError, match=f"{setting.partition('=')[0]} would be ignored"):
         read_recipe(RECIPE, [setting])
 
 
-@pytest.mark.parametrize("setting", ["env.name=a", "agent.start=a", "train.env_steps=2", "eval.episodes=2"])
+@pytest.mark.parametrize("setting", ["env.name=a", "agent.network=a:b", "train.env_steps=2", "eval.episodes=2"])
 def test_its_keys_are_refused_elsewhere(setting):
     with pytest.raises(BurnishError, match="the task reward-tuning does not use it"):
         read_recipe({"task": "reward-tuning", "model.name": "a"}, [setting])

@@ -45,10 +45,16 @@ def pairing_of(model, rows, **keys):
 @pytest.mark.parametrize(
     "options",
     [
-        {"scorer": "bilinear", "scorer_dropout": 0.3, "embedding_dropout": 0.2, "loss": "sigmoid", "sampling": "hard"},
+        {
+            "scorer": "bilinear",
+            "scorer_dropout": 0.3,
+            "embedding_dropout": 0.2,
+            "method": "sigmoid",
+            "sampling": "hard",
+        },
         pytest.param({"separate": True, "pooling": "max"}, marks=pytest.mark.slow),
         pytest.param(
-            {"scorer": "mlp", "pooling": "sum", "loss": "sigmoid", "sampling": "distance"}, marks=pytest.mark.slow
+            {"scorer": "mlp", "pooling": "sum", "method": "sigmoid", "sampling": "distance"}, marks=pytest.mark.slow
         ),
     ],
 )

@@ -73,6 +73,6 @@ def _card(environment: object, agent: Agent) -> str:
     )
     return (
         f"---\nlibrary_name: burnish\ntags: [burnish, reinforcement-learning]\n---\n\n# An agent for {environment}\n\n"
-        "Trained by Burnish on the task `control`. A recipe loads it with `agent.start=FOLDER`.\n\n## Input format\n\n"
+        "Trained by Burnish on the task `control`. A recipe loads it with `model.name=FOLDER`.\n\n## Input format\n\n"
         + "".join(f"{at}. {step}\n" for at, step in enumerate(steps, 1))
     )

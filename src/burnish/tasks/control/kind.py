@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.models.settings import ModelSettings
 from burnish.rl.settings import PolicySettings
 from burnish.tasks.task import EnvironmentKind
 
@@ -21,7 +22,8 @@ CONTROL = EnvironmentKind(
     {"env.name": "CartPole-v1", "train.env_steps": 100_000},
     keys=("env", "agent", "train.env_steps", "eval.episodes", "policy", "ppo"),
     unused=(
-        *("model", "lora", "data", "mesh", "train.memory_gib", "eval.batch_size"),
+        *(f"model.{key}" for key in ModelSettings.model_fields if key != "name"),
+        *("lora", "data", "mesh", "train.memory_gib", "eval.batch_size"),
         *(f"train.{key}" for key in ("steps", "epochs", "batch_size", "micro_batch_tokens", "precision", "remat")),
         *(f"policy.{key}" for key in PolicySettings.model_fields if key not in ("discount", "entropy_weight")),
     ),

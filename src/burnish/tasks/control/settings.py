@@ -27,8 +27,6 @@ class AgentSettings(Settings):
 
     network: Text | None = None
     """A Python function that returns a burnish.nn model, as "file.py:name". Default: two tanh layers of 64."""
-    start: Text | None = None
-    """The model folder of an earlier run, or an export, to start from. Default: random weights."""
     normalise_observations: bool = True
     """Give each number of an observation zero mean and unit deviation, by running statistics."""
     normalise_rewards: bool = True

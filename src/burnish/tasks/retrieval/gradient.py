@@ -57,7 +57,7 @@ class Contrast:
 
         def some(vectors: Vectors, query: Array, allowed: Array, given: Array) -> Weighted:
             logits, positive = scale * similarity(vectors, replies), query[:, None] == places
-            if settings.loss == "softmax":
+            if settings.method == "softmax":
                 return contrastive.in_batch_softmax(logits, positive, allowed)
             priorities = logits
             if settings.sampling != "hard":
@@ -73,7 +73,7 @@ class Contrast:
         total = jax.lax.map(jax.checkpoint(lambda chunk: some(*chunk).total), chunks).sum()
         # Counted from the masks alone, so that the step can know it without running the model.
         drawn = jnp.minimum((pairing.allowed & ~pairing.given).sum(1), settings.negatives).sum() + pairing.given.sum()
-        weight = (pairing.query >= 0).sum() + (drawn if settings.loss == "sigmoid" else 0)
+        weight = (pairing.query >= 0).sum() + (drawn if settings.method == "sigmoid" else 0)
         return Weighted(total, weight.astype(jnp.float32))
 
 

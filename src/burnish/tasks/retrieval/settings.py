@@ -23,7 +23,7 @@ class RetrievalSettings(Settings):
     """Dropout on the bilinear matrix."""
     embedding_dropout: Decay = 0.0
     """The share of the vocabulary whose embeddings are zero in an update."""
-    loss: Literal["softmax", "sigmoid"] = "softmax"
+    method: Literal["softmax", "sigmoid"] = "softmax"
     """A softmax over all replies of the batch, or a yes or no for the right reply and some negatives."""
     negatives: PositiveInt = 4
     """Replies drawn from the batch for each query, besides its own negatives."""
@@ -32,8 +32,8 @@ class RetrievalSettings(Settings):
 
     def idle_keys(self) -> dict[str, str]:
         idle = {} if self.scorer == "bilinear" else {"scorer_dropout": 'it needs the scorer "bilinear"'}
-        drawn = () if self.loss == "sigmoid" else ("negatives", "sampling")
-        return idle | dict.fromkeys(drawn, 'it needs the loss "sigmoid"')
+        drawn = () if self.method == "sigmoid" else ("negatives", "sampling")
+        return idle | dict.fromkeys(drawn, 'it needs the method "sigmoid"')
 
 
 class SearchSettings(Settings):

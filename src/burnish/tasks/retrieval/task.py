@@ -67,7 +67,7 @@ class Retrieval(Task):
                     "alone. Set data.templates.negative.",
                     columns.table.name,
                 )
-            if settings.loss == "sigmoid" and size <= settings.negatives:
+            if settings.method == "sigmoid" and size <= settings.negatives:
                 logger.warning("A batch of %d has too few replies for %d negatives each.", size, settings.negatives)
         if self.embedder.separate and settings.separate is False:
             raise BurnishError(f"{self.settings.model.name} has two encoders, so retrieval.separate cannot be false.")
@@ -148,7 +148,7 @@ class Retrieval(Task):
         )
         marks = dataset.column("query_mark"), dataset.column("reply_mark")
         metrics = ranking(model.head.similarity, queries, replies, marks, settings.eval.one_in, settings.seed)
-        if settings.retrieval.loss != "sigmoid":
+        if settings.retrieval.method != "sigmoid":
             del metrics["pair_accuracy"]  # A softmax gives the sign of a score no meaning.
         return Evaluation(metrics | {"examples": len(dataset)})
 
