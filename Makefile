@@ -21,7 +21,7 @@ test-without-peers: $(VENV)/.has-test
 	$(BIN)/pytest $(PYTEST_FLAGS) -m "not peer and not slow and not hub"
 
 # The tests that take long, or download checkpoints.
-test-slow: $(VENV)/.has-test,peers
+test-slow: $(VENV)/.has-test,peers $(VENV)/transformers-4
 	$(BIN)/pytest -m "slow or hub"
 
 # The tests that need no PyTorch, at each end of the versions that pyproject.toml allows.
@@ -42,6 +42,10 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Exports must load in it too. It needs older versions of two libraries than Burnish does.
+$(VENV)/transformers-4: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".$(if $(filter core,$*),,[$*])"

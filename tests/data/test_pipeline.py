@@ -203,3 +203,11 @@ def test_a_source_that_may_have_no_end_says_so_while_it_is_counted(monkeypatch, 
     monkeypatch.setattr(sources, "_SUSPICIOUSLY_MANY", 3)
     assert data.read(["a"] * 4).count() == 4 and not caplog.text
     assert data.read(iter(["a"] * 4)).count() == 4 and "endless=True" in caplog.text
+
+
+def test_an_endless_source_whose_rows_are_all_dropped_is_an_error_and_not_a_hang(monkeypatch):
+    monkeypatch.setattr("burnish.data.dataset._MOST_DROPPED", 5)
+    rows = data.read(lambda: ({"ids": [1] * (1 + at % 4)} for at in range(10**9)), sequences="ids", endless=True)
+    assert len(rows.filter_by_length(1).at(20)["ids"]) == 1
+    with pytest.raises(BurnishError, match="5 of its rows in a row were dropped; 5 dropped as shorter than 9"):
+        rows.filter_by_length(min_length=9).at(0)

@@ -17,6 +17,7 @@ from burnish.nn.flat import Flat
 from burnish.nn.weights import weights_of
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.reading import read_recipe
+from burnish.recipe.runner import Rehearsed
 from burnish.recipe.table_runner import TableRunner
 from burnish.training import step as steps
 from burnish.training.folder import RunFolder
@@ -62,8 +63,8 @@ def test_lora_on_grouped_heads_gives_one_devices_results(tmp_path):
 
 def begun(recipe):
     training = TableRunner(recipe, Inputs()).training(None)
-    state = training.begin()
-    return training.step, state, training.job.prepare(state).updates[0]
+    state = (job := Rehearsed(training)).begin()
+    return training.step, state, job.prepare(state).updates[0]
 
 
 def inspect_placement(recipe):

@@ -11,6 +11,8 @@ from burnish.models.export import export
 from burnish.models.loading import open_pretrained
 from burnish.models.tensors import write_tensors
 from burnish.nn.weights import weights_of, with_weights
+from tests.models.outputs import load_in_transformers, our_logits, scaled_error, their_logits
+from tests.models.peers import examples_for, moved
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +30,18 @@ def test_a_tied_head_is_one_matrix_in_training_and_in_the_export(pretrained, tmp
     assert [name for name, tensor in written.items() if tensor.shape == table.shape] == ["transformer.wte.weight"]
     np.testing.assert_array_equal(written["transformer.wte.weight"], table)
     assert (tmp_path / "README.md").read_text(encoding="utf-8") == "A card for Zoë."
+
+
+@pytest.mark.peer
+def test_a_tied_head_that_alone_was_trained_gives_its_logits_in_transformers(pretrained, tmp_path):
+    pytest.importorskip("transformers")
+    examples, start = examples_for("gpt2", "generation"), pretrained.load()
+    trained = moved(start, ["transformer.wte.weight"])
+    export(pretrained, trained, tmp_path, "")
+    theirs = their_logits(load_in_transformers(tmp_path, "generation"), examples)
+    assert (
+        scaled_error(our_logits(trained, examples), theirs) < 1e-5 < scaled_error(our_logits(start, examples), theirs)
+    )
 
 
 def scramble(tensors):

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import burnish
-from tests.training.runs import PAIRS, Run, reward_recipe, text_recipe, write_reward, write_rows
+from tests.training.runs import PAIRS, Run, reward_recipe, text_recipe, weights_in, write_reward, write_rows
 
 MATRIX = "transformer.h.0.mlp.c_fc.weight"
 THREE_STEPS = {"train.steps": 3, "optimizer.learning_rate": 1e-2}
@@ -72,7 +72,7 @@ def test_an_update_with_no_target_gives_zero_and_leaves_weights_and_moments(tmp_
     np.testing.assert_equal(gapped.weights, unbroken.weights)
 
 
-def test_small_updates_to_a_bfloat16_checkpoint_add_up(tmp_path):
+def test_small_updates_to_a_bfloat16_checkpoint_add_up_before_and_after_a_resume(tmp_path):
     recipe = text_recipe(tmp_path) | {"train.steps": 10, "optimizer.learning_rate": 1e-4}
     path = recipe["model.name"] / "model.safetensors"
     save_file({name: value.astype(ml_dtypes.bfloat16) for name, value in load_file(path).items()}, path)
@@ -80,6 +80,10 @@ def test_small_updates_to_a_bfloat16_checkpoint_add_up(tmp_path):
     # Adam moves a weight with a steady gradient by the rate. Next to 1, bfloat16 has gaps of 0.004.
     assert scale.dtype == np.float32
     assert np.median(np.abs(scale - 1)) == pytest.approx(10 * 1e-4, rel=0.05)
+    scale = weights_in(burnish.train(recipe | {"train.steps": 15}, resume=True).folder / "model")[
+        "transformer.ln_f.weight"
+    ]
+    assert np.median(np.abs(scale - 1)) == pytest.approx(15 * 1e-4, rel=0.05)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from burnish.data.settings import DataSettings
 from burnish.data.table import Row, Tally
 from burnish.errors import BurnishError
 
+_MOST_DROPPED = 100_000
 Item = TypeVar("Item")
 # Flat arrays, numbers and strings by name. "length" is the most tokens that it can put in one row of a micro-batch.
 Record = dict[str, Any]
@@ -78,8 +79,11 @@ class Stream:
     def __init__(self, columns: Columns, encode: Encoder, longest: int) -> None:
         self.lengths, self.tally = np.array([longest]), Tally()
         self._name, self._next = columns.table.name, 0
-        rows = chunks(columns.table.rows(self.tally), 16)
-        self._records = (record for some in rows for record in encode(some, columns, self.tally))
+
+        def encoded(rows: Iterator[Row]) -> Iterator[Record]:
+            return (record for some in chunks(rows, 16) for record in encode(some, columns, self.tally))
+
+        self._records = never_starved(self._name, encoded, columns.table.rows(self.tally), self.tally)
 
     def draw(self, number: int, size: int, seed: int, shuffle: bool) -> list[Record]:
         """Numbers must rise. A resumed run reads its way back to where it was."""
@@ -88,6 +92,27 @@ class Stream:
         if records := list(islice(self._records, skipped, skipped + size)):
             return records
         raise BurnishError(f"{self._name} came to an end, although data.endless says that it has none.")
+
+
+def never_starved(
+    name: str, keep: Callable[[Iterator[Any]], Iterator[Item]], endless: Iterator[Any], tally: Tally
+) -> Iterator[Item]:
+    """What `keep` makes of rows that never end. If it dropped them all, it would never return."""
+    waited = 0
+
+    def watched() -> Iterator[Any]:
+        nonlocal waited
+        for row in endless:
+            if (waited := waited + 1) > _MOST_DROPPED:
+                raise BurnishError(
+                    f"{name} has no end, and {_MOST_DROPPED:,} of its rows in a row were dropped"
+                    f"{describe_tally(tally)}. Check the limits against the data."
+                )
+            yield row
+
+    for item in keep(watched()):
+        waited = 0
+        yield item
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -56,7 +56,7 @@ def starter(task: str) -> str:
     idle = recipe.idle_keys()
     tables: dict[str, list[str]] = {}
     for key, value in keys.items():
-        if any(within(key, each) for each in idle):
+        if value is None or any(within(key, each) for each in idle):
             continue
         table, _, name = key.rpartition(".")
         lines = textwrap.wrap(_description(recipe, key), 110, initial_indent="# ", subsequent_indent="# ")

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
-from burnish.data.dataset import chunks
+from burnish.data.dataset import chunks, never_starved
 from burnish.data.pipeline import batching, ordering, rows
 from burnish.data.pipeline.passes import Origin, Passes, Stream
 from burnish.data.table import Row, Tally
@@ -114,9 +114,12 @@ class Pipeline:
         chosen = self._timed("filter_by_length", fields)
         least = _whole("filter_by_length", "min_length", min_length, 0)
         most = None if max_length is None else _whole("filter_by_length", "max_length", max_length, max(least, 1))
-        return self._then(
-            lambda items, _, tally: rows.within(items, chosen, least, most, tally), _sequences=self._with(chosen, most)
-        )
+
+        def kept(items: Iterator[Any], _: int, tally: Tally) -> Iterator[Any]:
+            within = partial(rows.within, fields=chosen, least=least, most=most, tally=tally)
+            return never_starved(self._origin.name, within, items, tally) if self._origin.endless else within(items)
+
+        return self._then(kept, _sequences=self._with(chosen, most))
 
     def truncate(self, length: int, *, fields: Names | None = None, keep_end: bool = False) -> "Pipeline":
         """Cuts every sequence, or those among `fields`, to its first `length` steps, or to its last."""
