@@ -172,7 +172,7 @@ def test_a_value_missing_from_the_first_row_does_not_drop_its_field(tmp_path):
         (lambda rows: rows.batch(2).map(dict, sequences="ids"), "Put map earlier"),
         (lambda rows: rows.tokenize("text", BYTES), "a name or a list of names"),
         (lambda rows: rows.tokenize(None, "text"), "takes a Vocabulary"),
-        (lambda rows: data.train_vocabulary(rows, ["a", "b"], 256), "one column"),
+        (lambda rows: data.train_vocabulary(rows, ["a", "b"], 256), "one field"),
         (lambda rows: data.mix([rows, rows.batch(2)]), "one kind"),
         (lambda rows: data.mix([rows, rows], [1, -1]), "none negative"),
         (lambda _: list(data.read([{"x": "1"}]).batch(1)), "only text"),

@@ -36,6 +36,15 @@ def test_the_micro_batch_shrinks_to_the_memory_at_hand_and_is_stored_with_the_ru
     assert TableRunner(read_recipe(run, smaller), Inputs()).training(None, True).recipe.train.micro_batch_tokens == 128
 
 
+def test_a_micro_batch_that_has_shrunk_has_the_shapes_of_one_that_was_asked_for(recipe):
+    shrunk, asked = (
+        TableRunner(read_recipe(recipe | keys), Inputs()).training(None).job
+        for keys in ({"train.memory_gib": needed_gib(recipe, 256) * 1.01}, {"train.micro_batch_tokens": 256})
+    )
+    assert shrunk.feeds[0].ladder == asked.feeds[0].ladder
+    assert shrunk.setup.task.settings.train.micro_batch_tokens == 256
+
+
 def test_the_count_knows_the_runs_real_length_and_the_users_own_optimizer(recipe):
     long = {"train.steps": None, "train.epochs": 5000, "optimizer.pruning.end_step": 4000}
     assert TableRunner(read_recipe(recipe, long), Inputs()).training(None).steps == 5000

@@ -37,6 +37,13 @@ def test_an_endless_source_resumes_only_from_a_factory(from_file, tmp_path):
     assert [line["loss"] for line in log_of(tmp_path)] == pytest.approx(from_file[1].series("loss"), rel=1e-5)
 
 
+def test_an_endless_source_whose_rows_are_all_too_long_is_an_error_and_not_a_hang(from_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.data.dataset._MOST_DROPPED", 40)
+    keys = {"data.endless": True, "data.shuffle": None, "data.max_length": 8, "data.too_long": "drop"}
+    with pytest.raises(burnish.BurnishError, match=r"40 of its rows in a row were dropped; \d+ dropped as too long"):
+        burnish.train(from_file[0] | keys, {"out": tmp_path, "data.train": cycle(PAIRS)})
+
+
 def test_a_glob_with_a_held_out_share_scores_the_same_rows_again_later(from_file, tmp_path):
     for part in range(2):
         write_rows(tmp_path / f"part{part}.jsonl", PAIRS[part::2] * 2)

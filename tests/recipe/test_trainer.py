@@ -1,12 +1,14 @@
 """The loop's behaviour, on a model small enough to follow by hand."""
 
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from burnish import BurnishError, Objective, Trainer
+from burnish import BurnishError, Objective, Trainer, load_weights
 from burnish.losses import squared_error
 from tests.training.runs import kept, log_of, weights_in
 
@@ -44,6 +46,20 @@ def test_one_update_sums_weighted_losses_and_the_callers_model_is_untouched(tmp_
     metrics = trainer.run()
     assert (metrics["loss"], metrics["watched"]) == (1.5, 7)
     assert (trainer.model.a, trainer.model.b, model.a) == (0.5, 0.25, 0)
+
+
+def test_a_model_that_came_in_bfloat16_resumes_and_loads_a_step(tmp_path):
+    narrow = Pair(jnp.zeros(1, jnp.bfloat16), jnp.zeros(1, jnp.bfloat16))
+    given = (narrow, Objective(move_a, toward(1), optimizer=SGD), {"train.steps": 3, "checkpoint.every": 2})
+    Trainer(*given, out=tmp_path).run(2)
+    resumed = Trainer(*given, out=tmp_path, resume=True)
+    resumed.run()
+    assert (load_weights(narrow, tmp_path, step=2).a, resumed.model.a) == (0.75, 0.875)
+
+
+def test_a_model_with_a_field_that_has_no_hash_is_trained_and_evaluated(tmp_path):
+    model, objective = Pair(jnp.zeros(1), SimpleNamespace(width=1)), Objective(move_a, toward(1), optimizer=SGD)
+    assert Trainer(model, objective, {"train.steps": 1}, out=tmp_path, eval=toward(1)).run()["eval/loss"] == 0.25
 
 
 def test_objectives_share_a_model_each_with_its_own_learner(tmp_path):

@@ -16,7 +16,11 @@ import typer
 
 import burnish
 from burnish.cli.main import app
+from burnish.learner.schedules import FACTORS
+from burnish.losses.weighted import Reduction
+from burnish.metrics.text import TEXT_METRICS
 from burnish.recipe.schema import Recipe, sections
+from burnish.rl.metric_reward import METRICS
 from burnish.settings import Settings
 from burnish.tasks.table import TASKS
 from tests.surface.reference import choices
@@ -91,7 +95,8 @@ def python_names(module):
 
 
 def test_the_python_names_are_those_listed():
-    check("python", ["burnish.__version__"] * hasattr(burnish, "__version__") + list(python_names(burnish)))
+    names = ["burnish.__version__"] * hasattr(burnish, "__version__") + list(python_names(burnish))
+    check("python", names + [f"reduction = {word}" for word in choices(Reduction)])
 
 
 def test_the_commands_and_flags_are_those_listed():
@@ -104,11 +109,12 @@ def test_the_commands_and_flags_are_those_listed():
 
 
 def test_the_recipe_keys_are_those_listed():
-    lines = [f"task = {task}" for task in TASKS]
+    words = {"task": TASKS, "reward.0.metric": METRICS, "eval.metrics": TEXT_METRICS, "optimizer.schedule": FACTORS}
+    lines = [f"{key} = {word}" for key, known in words.items() for word in known]
     for prefix, section in sections(Recipe):
         for name, field in section.model_fields.items():
             lines += [prefix + name, *(f"{prefix}{name} = {word}" for word in choices(field.annotation))]
-    check("recipe", sorted(lines))
+    check("recipe", sorted(set(lines)))
 
 
 def keys_in(line):

@@ -8,6 +8,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -124,9 +126,11 @@ def launch(recipe, *flags, cache):
     """`burnish train` in a process of its own. Processes that share `cache` compile only once."""
     environment = {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     command = [sys.executable, "-m", "burnish", "train", *words(recipe), *flags]
-    return subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
+    # A pipe that nobody reads would fill up, and stop the process.
+    with tempfile.NamedTemporaryFile(dir=cache.parent, delete=False) as log:
+        process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=log)
+    process.log = Path(log.name)
+    return process
 
 
 def log_of(run, name="metrics.jsonl"):

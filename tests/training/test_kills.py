@@ -30,7 +30,7 @@ def saving(run):
 
 def wait_for(process, condition):
     while not condition():
-        assert process.poll() is None, process.stderr.read()
+        assert process.poll() is None, process.log.read_text()
         time.sleep(0.001)
 
 
@@ -50,7 +50,7 @@ def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one_does(recipe_of, kill
     recipe = varied(recipe_of, tmp_path, **keys, **{"data.eval": tmp_path / "rows.jsonl"})
     run, unbroken, cache = tmp_path / "run", tmp_path / "unbroken", tmp_path / "cache"
     process = launch(recipe | {"out": unbroken}, cache=cache)
-    assert process.wait() == 0, process.stderr.read()
+    assert process.wait() == 0, process.log.read_text()
     chance, during_saves = random.Random(0), 0
     for kill in range(kills):
         goal = 8 * kill + chance.randint(7, 14)
@@ -64,7 +64,7 @@ def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one_does(recipe_of, kill
         assert process.wait() == -signal.SIGKILL
         during_saves += saving(run)
     process = launch(recipe, "--resume", cache=cache)
-    assert process.wait() == 0, process.stderr.read()
+    assert process.wait() == 0, process.log.read_text()
     record_property("kills_during_a_save", during_saves)
     assert 0 < during_saves < kills or kills < 10
     assert not changed_between(run / "model", unbroken / "model")
@@ -87,4 +87,4 @@ def test_a_second_process_is_kept_out_and_sigterm_saves_and_exits_143(tmp_path, 
     finally:
         process.kill()
     assert kept(run) == [lines_in(run)]
-    assert "Traceback" not in process.stderr.read()
+    assert "Traceback" not in process.log.read_text()

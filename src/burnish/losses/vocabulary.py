@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from burnish.mesh.layout import named, on_cpu, ways
+from burnish.mesh.layout import named, ways
 from burnish.mesh.products import product
 
 # (logits, the chunk's inputs, logits of each fixed projection) -> (loss of each token, other values of each token)
 Score = Callable[..., tuple[Array, dict[str, Array]]]
 
 
-def chunk_size() -> int:
-    """Targets at a time. Each chunk reads the table and adds to its gradient, so a GPU needs large ones."""
-    return 128 if on_cpu() else 1024
+def chunk_size(precision: DTypeLike) -> int:
+    """Targets at a time. Each chunk reads the table and adds to its gradient, so faster products need larger ones."""
+    return 128 if jnp.dtype(precision) == jnp.float32 else 1024
 
 
 class Projection(NamedTuple):
@@ -62,7 +63,7 @@ def vocabulary_loss(
         first, *others = (each._replace(hidden=its) for each, its in zip(projections, hidden, strict=True))
         return _loss(score, size, first, (own, inputs, others, filled))
 
-    projections, size = [projection, *fixed], min(chunk or chunk_size(), targeted.size // parts)
+    projections, size = [projection, *fixed], min(chunk or chunk_size(projection.hidden.dtype), targeted.size // parts)
     filled = -(-flat(targeted).sum(1).max() // size)
     arrays = jax.tree.map(flat, ([each.hidden for each in projections], targeted, inputs))
     totals, values = jax.vmap(of_part)(*arrays) if parts > 1 else of_part(*jax.tree.map(itemgetter(0), arrays))

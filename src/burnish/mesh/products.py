@@ -1,6 +1,7 @@
 """Matrix products that have their operands' precision on every kind of device, and in their gradients too."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +18,13 @@ def product(indices: str, left: Array, right: Array, dtype: DTypeLike | None = N
     return jnp.einsum(indices, left, right) if dtype is None else _widened(indices, dtype, left, right)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _widened(indices: str, dtype: DTypeLike, left: Array, right: Array) -> Array:
     return jnp.einsum(indices, left, right, preferred_element_type=dtype)
 
 
-def _forward(indices: str, dtype: DTypeLike, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _widened(indices, dtype, left, right), (left, right)
-
-
-def _backward(indices: str, _: DTypeLike, operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    # Left to JAX, a wide slope would make both of these products wide.
-    narrow, pull = jax.vjp(partial(jnp.einsum, indices), *operands)
-    return pull(slope.astype(narrow.dtype))
-
-
-_widened.defvjp(_forward, _backward)
+@_widened.defjvp
+def _narrow_slope(indices: str, dtype: DTypeLike, operands: Any, slopes: Any) -> tuple[Array, Array]:
+    # Left to JAX, the wide slope would make both of the gradient's products wide.
+    slope = jax.jvp(partial(jnp.einsum, indices), operands, slopes)[1]
+    return _widened(indices, dtype, *operands), slope.astype(dtype)

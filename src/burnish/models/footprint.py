@@ -27,7 +27,8 @@ def training_bytes(model: Model, rows: int, width: int, trained: Container[str])
         return int(activations + block + table * (words.weight.name in trained))
     copies = 2 * ((head.table or words.weight).name in trained) + (ways("embed") > 1)
     return int(
-        activations + max(block, copies * table + 4 * min(chunk_size(), tokens) * words.rows * 4 / ways("vocab"))
+        activations
+        + max(block, copies * table + 4 * min(chunk_size(body.precision), tokens) * words.rows * 4 / ways("vocab"))
     )
 
 

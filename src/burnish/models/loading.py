@@ -221,6 +221,8 @@ def open_pretrained(
     stated = checkpoint.json(CONFIG)
     config = Config(name, stated | dict(changes or {}), dropout)
     kind = config.get("model_type", "")
+    if not kind:
+        raise BurnishError(f"{name} has no model_type in its config.json, so it is not a Transformers checkpoint.")
     if kind not in FAMILIES:
         raise BurnishError(
             f'{name} has the architecture "{kind}", which is not supported. Supported: {listing(FAMILIES)}.'

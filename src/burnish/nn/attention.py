@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from burnish.mesh.layout import named, on_cpu
+from burnish.mesh.layout import named
 from burnish.mesh.products import product
 from burnish.nn.noise import drop_by, fold
 from burnish.nn.positions import DistanceBias, Rotary
@@ -25,7 +25,7 @@ Heads = Float[Array, "row time head feature"]
 # Rows longer than this are attended in blocks of queries, whose scores are computed again for the gradient.
 LONGEST_WHOLE = 1024
 QUERY_BLOCK = 256
-# Up to that length, a CPU cuts a causal row into blocks of at least this many queries, which skip the keys after them.
+# Up to that length, a causal row is cut into blocks of at least this many queries, which skip the keys after them.
 _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS = 128, 4
 
 
@@ -120,7 +120,7 @@ class Attention(eqx.Module):
     ) -> Hidden:
         rows, time = segments.shape
         if time <= LONGEST_WHOLE:
-            triangular = sight.causal and time == seen.keys.shape[2] and on_cpu()
+            triangular = sight.causal and time == seen.keys.shape[2]
             count = min(time // _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS) if triangular else 1
             if count <= 1:
                 return self.output(self._mix(queries, segments, noise, 0, sight, seen))

@@ -70,7 +70,7 @@ class ControlRunner:
 
     def plan(self) -> ControlPlan:
         task, environments = self._task, self._task.environments
-        weights = weights_in_role(task.untrained, "trained")
+        weights = weights_in_role(self._agent(), "trained")
         return ControlPlan(
             self._recipe,
             str(environments.observations.space),

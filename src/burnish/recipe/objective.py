@@ -19,7 +19,8 @@ from burnish.data.settings import MixSettings, ShareSettings
 from burnish.errors import BurnishError, brief, listing, suggest
 from burnish.losses import Weighted
 from burnish.mesh.hosts import on_first
-from burnish.mesh.layout import active, compiled, named
+from burnish.mesh.layout import active, named, whole
+from burnish.nn.flat import Flat
 from burnish.nn.noise import fold
 from burnish.nn.scope import opened
 from burnish.nn.weights import Weights, weights_in_role, with_weights
@@ -110,9 +111,9 @@ class Terms:
         return Measured({name: _weighted(name, term, examples) for name, term in terms.items()}, scope.recorded)
 
 
-@compiled
-def _score(terms: Terms, model: Any, batch: Any, carried: Weights) -> Measured:
-    return terms.measure(model, batch, None, carried)
+@jax.jit(static_argnums=0)
+def _score(terms: Terms, model: Flat, batch: Flat, carried: Weights) -> Measured:
+    return whole(terms.measure(model.tree, batch.tree, None, carried))
 
 
 def _weighted(name: str, term: Any, examples: int) -> Weighted:
@@ -193,10 +194,10 @@ class ObjectiveJob:
 
 def _scores(functions: Sequence[Terms], model: Any, batches: Iterable[Any]) -> dict[str, float]:
     """One pass over a set. Carried states start fresh and pass from batch to batch, outside the model."""
-    parts, examples = [], 0
+    parts, examples, flat = [], 0, Flat.of(model)
     carried: Weights = {}
     for batch in batches:
-        results = [_score(function, model, batch, carried) for function in functions]
+        results = [_score(function, flat, Flat.of(batch), carried) for function in functions]
         parts += [result.terms for result in results]
         examples += examples_in(batch)
         for result in reversed(results):

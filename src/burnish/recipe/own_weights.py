@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
@@ -13,7 +14,7 @@ from burnish.errors import BurnishError, differences, listing
 from burnish.mesh.layout import fetch
 from burnish.models.tensors import write_tensors
 from burnish.nn.layer import named, unbuilt
-from burnish.nn.weights import Module, weights_in_role, with_weights
+from burnish.nn.weights import Module, weights_in_role, weights_of, with_weights
 from burnish.training.folder import MODEL_FOLDER, RunFolder
 
 
@@ -48,9 +49,15 @@ def load_weights(model: Module, run: str | os.PathLike[str], *, step: int | None
     if fault := folder.checkpoints.fault(step):
         raise BurnishError(f"The checkpoint of step {step} in {run} is damaged: {fault}.")
     try:
-        return folder.checkpoints.exported_model(step, model)
+        return folder.checkpoints.exported_model(step, float32_shapes(model))
     except BurnishError as error:
         raise BurnishError(f"{error}{_advice(model)}") from None
+
+
+def float32_shapes(model: Module) -> Module:
+    """The model as a checkpoint holds it, whatever the precision that it came in."""
+    shapes = {name: jax.ShapeDtypeStruct(weight.shape, jnp.float32) for name, weight in weights_of(model).items()}
+    return with_weights(model, shapes)
 
 
 def _exported(model: Any) -> dict[str, Any]:

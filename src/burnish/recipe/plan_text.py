@@ -18,7 +18,7 @@ def plan_lines(plan: TablePlan | ControlPlan) -> Iterator[str]:
 
 def _control(plan: ControlPlan) -> Iterator[str]:
     env = plan.recipe.env
-    yield f"{plan.recipe.task} in {env.name}"
+    yield f"{plan.recipe.task} in {env.name}, from {plan.recipe.model.name or 'random weights'}"
     yield f"  Observations: {plan.observations}"
     yield f"  Actions: {plan.actions}"
     yield f"  Time limit: {_count(plan.time_limit, 'step') if plan.time_limit else 'none that it declares'}"

@@ -51,6 +51,8 @@ def starter(task: str) -> str:
     recipe = read_recipe(given)
     defaults = flatten(applicable(recipe))
     offered = {key: defaults.get(key, shown) for key, shown in _OFFERED.items()}
+    if not roles:  # These then count rounds, of which a run has few.
+        offered |= {"train.eval_every": 10, "checkpoint.every": 10}
     keys = dict.fromkeys(["task", "out", "model.name", "data.train", "env.name"]) | offered
     keys |= {"data.columns": {role: role for role in roles}} | given
     idle = recipe.idle_keys()

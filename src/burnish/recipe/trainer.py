@@ -31,6 +31,7 @@ from burnish.recipe.batches import Batches, EvaluationSet, evaluation_sets
 from burnish.recipe.keys import Keys, flatten
 from burnish.recipe.notebook import Progress, python_wording
 from burnish.recipe.objective import Objective, ObjectiveJob, Part, Terms, UserLoss, coefficients_of, rehearse
+from burnish.recipe.own_weights import float32_shapes
 from burnish.recipe.resuming import check_same_on_all_hosts, check_same_run, derived_keys, record_of
 from burnish.recipe.schema import applicable, refuse_idle, validate
 from burnish.recipe.starting import check_selection, open_run
@@ -144,7 +145,7 @@ class Trainer:
                     folder,
                     continuing,
                     step,
-                    {MODEL: model},
+                    {MODEL: float32_shapes(model)},
                     lambda: step.initial_state({MODEL: _copied(model)}),
                     tomli_w.dumps(tables),
                     record,

@@ -266,7 +266,8 @@ def _open(recipe: Source, overrides: Overrides) -> tuple[Runner, Layout]:
     digest = folder.manifest()["contents"].get("model.name", "")
     if name != own and contents_of({"model.name": name}).get("model.name") != digest:
         raise BurnishError(
-            f"A run folder stands for its own trained model, which began as {own}. "
-            f"To use {name} with the run's settings, name {folder.path / RECIPE} in place of the folder."
+            f"A run folder stands for its own trained model, which began as {own or 'random weights'}. "
+            f"To use {name or 'random weights'} with the run's settings, "
+            f"name {folder.path / RECIPE} in place of the folder."
         )
     return _runner(settings, inputs, find_trained(folder)), _layout(settings, stored)

@@ -8,7 +8,7 @@ from burnish.settings import Settings, Text
 
 
 class TrainSettings(Settings):
-    """How long to train, and in what portions."""
+    """How long to train, and in what portions. For PPO, "every so many updates" counts rollouts."""
 
     steps: PositiveInt | None = None
     """The number of updates. Give this or epochs."""

@@ -138,7 +138,8 @@ def test_each_skipped_update_is_counted_and_only_rounds_wholly_lost_stop_the_run
         ({"agent.network": f"{WORLDS}:Signs"}, "should return a burnish.nn model"),
         ({"agent.network": f"{WORLDS}:batch_norm"}, "keeps a running value"),
         ({"agent.network": f"{WORLDS}:forked"}, "to one array"),
-        ({"model.name": "nowhere"}, "has no config.json of an agent"),
+        ({"model.name": "nowhere"}, "nowhere does not exist"),
+        ({"model.name": Path(__file__).parent}, "holds no config.json"),
         ({"ppo.value_buckets": 51}, "must be even, not 51"),
         ({"ppo.minibatch_size": 33}, "too few for one minibatch of 33"),
     ],
@@ -149,6 +150,11 @@ def test_bad_input_is_refused_before_anything_is_written(keys, message, tmp_path
         burnish.train(RECIPE, keys | {"out": tmp_path / "run"})
     assert message in str(refusal.value)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_plan_checks_the_starting_agent():
+    with pytest.raises(BurnishError, match="nowhere does not exist"):
+        burnish.plan(RECIPE, {"model.name": "nowhere"})
 
 
 @pytest.mark.parametrize(

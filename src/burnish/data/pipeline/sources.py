@@ -61,16 +61,16 @@ def read(
     return Pipeline(stream, Origin(table.name, endless, table.restartable or not endless), timed)
 
 
-def train_vocabulary(source: Any, column: str, size: int) -> Vocabulary:
-    """At most `size` subwords from a column of a pipeline, or of anything that `read` takes.
+def train_vocabulary(source: Any, field: str, size: int) -> Vocabulary:
+    """At most `size` subwords from a field of a pipeline, or of anything that `read` takes.
 
     Of an endless pipeline it reads the first 100,000 rows.
     """
-    if not isinstance(column, str):
-        raise BurnishError(f"train_vocabulary takes the name of one column, but got {brief(column)}.")
+    if not isinstance(field, str):
+        raise BurnishError(f"train_vocabulary takes the name of one field, but got {brief(field)}.")
     pipeline = source if isinstance(source, Pipeline) else read(source)
     rows = islice(pipeline._passes.one(0), _ENDLESS_SAMPLE if pipeline._origin.endless else None)
-    return learn_vocabulary((cell_text(row, spelling(row, column)) for row in rows), size)
+    return learn_vocabulary((cell_text(row, spelling(row, field)) for row in rows), size)
 
 
 def _options(given: dict[str, Any]) -> ReadSettings:

@@ -31,6 +31,8 @@ def describe(task: Control, folder: Path) -> None:
 
 def check_fits(task: Control, folder: Path) -> None:
     """Refuses a folder whose weights would mean something else in this agent, even if their shapes agree."""
+    if not folder.exists():
+        raise BurnishError(f"The model folder {folder} does not exist.")
     try:
         config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
         version = int(config[_VERSION])
