@@ -36,6 +36,7 @@ def chunked(projection, targeted, chunk=CHUNK):
     return vocabulary_loss(score, projection, targeted, INPUTS, [FIXED], chunk)
 
 
+@jax.default_matmul_precision("highest")
 def dense(projection, targeted):
     def logits(each):
         return each.hidden @ each.table.T + (0 if each.bias is None else each.bias)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from burnish.decoding.steps import next_logits, read_prompts
+from burnish.decoding.steps import narrowed, next_logits, read_prompts
 from burnish.mesh.layout import compiled
 from burnish.models.model import LanguageModel
 from burnish.nn.transformer import Cache
@@ -93,6 +93,7 @@ def search(
         hidden, cache = model.body.step(now.growing.ids[:, :, now.time - 1].ravel(), cache)
         return choose(now._replace(cache=cache), hidden)
 
+    model = narrowed(model)
     hidden, cache = read_prompts(model, prompts, prompt_lengths, limit, beams)
     zeros = jnp.zeros((count, beams, limit), jnp.int32)
     none = _Texts(zeros, zeros.astype(jnp.float32), zeros[..., 0], jnp.full((count, beams), -jnp.inf, jnp.float32))

@@ -14,7 +14,7 @@ from burnish.data.tokenizer import Ids
 from burnish.decoding.beam import Beam, search
 from burnish.decoding.sampling import Sampling, draw
 from burnish.decoding.settings import DecodeSettings
-from burnish.decoding.steps import next_logits, read_prompts
+from burnish.decoding.steps import narrowed, next_logits, read_prompts
 from burnish.errors import BurnishError
 from burnish.mesh.layout import compiled, ways
 from burnish.models.model import LanguageModel
@@ -119,6 +119,7 @@ def _generate(
     greedy: Bool[Array, " row"],
 ) -> tuple[Array, Array, Array, Array]:
     rows, samples, limit = len(keys), len(keys) // len(prompts), decoder.max_new_tokens
+    model = narrowed(model)
     hidden, cache = read_prompts(model, prompts, prompt_lengths, limit, samples)
 
     def choose(now: _Progress) -> _Progress:

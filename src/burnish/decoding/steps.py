@@ -1,5 +1,6 @@
 """What every decoding loop asks of a model."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -8,6 +9,19 @@ from burnish.models.model import LanguageModel
 from burnish.nn.primitives import along_last, project
 from burnish.nn.tokens import Tokens
 from burnish.nn.transformer import Cache
+from burnish.nn.weights import Weight, changed
+
+
+def narrowed(model: LanguageModel) -> LanguageModel:
+    """With the matrices that every step reads in the precision of their products. XLA would round them at each step."""
+    body = model.body
+
+    def narrow(weight: Weight) -> Weight:
+        return changed(weight, value=weight.value.astype(body.precision)) if weight.value.ndim == 2 else weight
+
+    blocks = jax.tree.map(narrow, body.layers.blocks, is_leaf=lambda node: isinstance(node, Weight))
+    head = changed(model.head, table=narrow(model.head.table or body.embeddings.words.weight))
+    return changed(model, body=changed(body, layers=changed(body.layers, blocks=blocks)), head=head)
 
 
 def read_prompts(

@@ -100,7 +100,8 @@ def _scan(
     targeted, inputs, fixed, filled = constants
     count = len(targeted)
     # Places past the last target hold an index out of range: they read zeros and write nothing.
-    (places,) = jnp.nonzero(targeted, size=-(-count // chunk) * chunk, fill_value=count)
+    slots, own = -(-count // chunk) * chunk, jnp.arange(count)
+    places = _put(count + jnp.arange(slots), jnp.where(targeted, jnp.cumsum(targeted) - 1, slots + own), own)
 
     def scored(parts: dict[str, Array], at: Array) -> tuple[Array, dict[str, Array]]:
         own = projection._replace(hidden=_take(projection.hidden, at))._replace(**parts)
@@ -115,10 +116,9 @@ def _scan(
         if "hidden" in parts:
             parts["hidden"] = _take(projection.hidden, at)
         (loss, new_values), new = jax.value_and_grad(scored, has_aux=True)(parts, at)
-        values = {name: values[name].at[at].set(value, mode="drop") for name, value in new_values.items()}
+        values = {name: _put(values[name], at, value) for name, value in new_values.items()}
         gradients = {
-            name: old.at[at].set(new[name], mode="drop") if name == "hidden" else old + new[name]
-            for name, old in gradients.items()
+            name: _put(old, at, new[name]) if name == "hidden" else old + new[name] for name, old in gradients.items()
         }
         return (total + loss, values), gradients
 
@@ -130,3 +130,8 @@ def _scan(
 
 def _take(array: Array, at: Array) -> Array:
     return jnp.asarray(array).at[at].get(mode="fill", fill_value=0)
+
+
+def _put(array: Array, at: Array, values: Array) -> Array:
+    # A GPU would sort indices that might repeat.
+    return array.at[at].set(values, mode="drop", unique_indices=True)

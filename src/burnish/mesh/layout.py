@@ -19,6 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike
 
 from burnish.errors import BurnishError
+from burnish.mesh.compiler import OPTIONS
 from burnish.mesh.settings import Dim, MeshSettings, Name, axes_by_dimension, axis_sizes
 
 logger = logging.getLogger(__name__)
@@ -131,13 +132,13 @@ def whole(tree: Result) -> Result:
 
 
 def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Compiles a function whose results the host reads."""
+    """Compiles a function whose results the host reads. Compiled code cannot call it."""
 
     @wraps(function)
     def with_whole_results(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         return whole(function(*arguments, **options))
 
-    return eqx.filter_jit(with_whole_results)
+    return eqx.filter_jit(with_whole_results, compiler_options=OPTIONS)  # type: ignore[call-overload]
 
 
 def fetch(array: ArrayLike) -> np.ndarray:

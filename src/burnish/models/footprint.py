@@ -8,8 +8,9 @@ from burnish.losses.vocabulary import chunk_size
 from burnish.mesh.layout import ways
 from burnish.models.model import Model, PretrainingHead, VocabularyHead
 from burnish.nn.attention import LONGEST_WHOLE, QUERY_BLOCK, Attention
+from burnish.nn.splitting import bytes_a_device
 from burnish.nn.transformer import Block, Transformer
-from burnish.nn.weights import bytes_in
+from burnish.nn.weights import bytes_in, weights_of
 
 
 def training_bytes(model: Model, rows: int, width: int, trained: Container[str]) -> int:
@@ -33,10 +34,12 @@ def training_bytes(model: Model, rows: int, width: int, trained: Container[str])
 
 
 def decoding_bytes(model: Model, rows: int, places: int) -> int:
-    """For the cache of so many rows, which is copied once, and for their logits."""
+    """For the cache of so many rows, which is copied once, for their logits, and for a narrow copy of the weights."""
     body, size = model.body, jnp.dtype(model.body.precision).itemsize
     cache = sum(2 * each.attention.groups * each.attention.features for each in body.layers.blocks) * places * size
-    return int(rows / ways("batch") * (2 * cache / ways("heads") + 4 * body.embeddings.words.rows * 4 / ways("vocab")))
+    row = 2 * cache / ways("heads") + 4 * body.embeddings.words.rows * 4 / ways("vocab")
+    narrow = bytes_a_device(weights_of(model), model) * size / 4 if rows and size < 4 else 0
+    return int(rows / ways("batch") * row + narrow)
 
 
 def _kept(body: Transformer, block: Block, width: int, causal: bool) -> float:
@@ -45,7 +48,7 @@ def _kept(body: Transformer, block: Block, width: int, causal: bool) -> float:
 
     def of_attention(attention: Attention, causal: bool) -> float:
         vectors = (3 * attention.heads + 2 * attention.groups) * attention.features * size
-        seen = QUERY_BLOCK if width > LONGEST_WHOLE else width * (0.65 if causal and width >= 256 else 1)
+        seen = QUERY_BLOCK if width > LONGEST_WHOLE else width * (0.65 if causal and size == 4 and width >= 256 else 1)
         scores = attention.heads * seen * (4 + (size if attention.dropout or size < 4 else 0))
         return body.width * (4 + size) + (vectors + scores) / ways("heads")
 

@@ -26,6 +26,7 @@ Heads = Float[Array, "row time head feature"]
 LONGEST_WHOLE = 1024
 QUERY_BLOCK = 256
 # Up to that length, a causal row is cut into blocks of at least this many queries, which skip the keys after them.
+# Only in float32: narrower products are too quick to repay the longer program.
 _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS = 128, 4
 
 
@@ -120,7 +121,7 @@ class Attention(eqx.Module):
     ) -> Hidden:
         rows, time = segments.shape
         if time <= LONGEST_WHOLE:
-            triangular = sight.causal and time == seen.keys.shape[2]
+            triangular = sight.causal and time == seen.keys.shape[2] and queries.dtype == jnp.float32
             count = min(time // _CAUSAL_BLOCK, _MOST_CAUSAL_BLOCKS) if triangular else 1
             if count <= 1:
                 return self.output(self._mix(queries, segments, noise, 0, sight, seen))

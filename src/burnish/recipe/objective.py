@@ -18,6 +18,7 @@ from burnish.data import mixing
 from burnish.data.settings import MixSettings, ShareSettings
 from burnish.errors import BurnishError, brief, listing, suggest
 from burnish.losses import Weighted
+from burnish.mesh.compiler import OPTIONS
 from burnish.mesh.hosts import on_first
 from burnish.mesh.layout import active, named, whole
 from burnish.nn.flat import Flat
@@ -111,7 +112,7 @@ class Terms:
         return Measured({name: _weighted(name, term, examples) for name, term in terms.items()}, scope.recorded)
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=0, compiler_options=OPTIONS)
 def _score(terms: Terms, model: Flat, batch: Flat, carried: Weights) -> Measured:
     return whole(terms.measure(model.tree, batch.tree, None, carried))
 

@@ -32,10 +32,12 @@ def discriminator_of(start: Model) -> Model[TokenHead]:
     return Model(start.body, TokenHead(Linear(DISCRIMINATOR, width, 1 + width, ("embed", None), 0.0)))
 
 
-@compiled
 def _logits(model: Model[TokenHead], batch: Batch) -> Float[Array, "row time"]:
     read, words = model(batch), model.body.embeddings.words(batch.per_token["targets"])
     return read[..., 0] + (read[..., 1:] * unit(words)).sum(-1)
+
+
+_judge = compiled(_logits)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Discriminator:
         )
         assert completions.ladder is not None
         batches = pack(self._examples(pairs, real=False), completions.ladder)
-        logits = unpack_tokens(batches, [_logits(model, batch) for batch in batches])
+        logits = unpack_tokens(batches, [_judge(model, batch) for batch in batches])
         return Scores([own[-len(ids) :] / self.longest for own, ids in zip(logits, completions.ids, strict=True)])
 
     def update(self, real: Pairs, sampled: Pairs, ladder: Ladder) -> Update:

@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from burnish.learner.learner import Learner
 from burnish.losses import Weighted
+from burnish.mesh.compiler import OPTIONS
 from burnish.mesh.layout import active, fetch, named, on_cpu, whole
 from burnish.nn.flat import Flat
 from burnish.nn.splitting import map_by_dims, placed, placed_like
@@ -205,7 +206,9 @@ class Step:
             def add(models: Models, batch: Any, first: Array, buffer: Weights, loss: Loss = loss) -> Any:
                 return _add_gradient(loss, learning.model, models, batch, scales, first, buffer)  # noqa: B023
 
-            lowered = jax.jit(add, donate_argnums=3).lower(models, batch, np.True_, _trainable(learning, models))
+            lowered = jax.jit(add, donate_argnums=3, compiler_options=OPTIONS).lower(
+                models, batch, np.True_, _trainable(learning, models)
+            )
             needs.append(getattr(lowered.compile().memory_analysis(), "temp_size_in_bytes", 0))
         return max(needs)
 
@@ -254,12 +257,12 @@ def _trees(models: Mapping[str, Flat]) -> Models:
     return {name: model.tree for name, model in models.items()}
 
 
-@partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0, compiler_options=OPTIONS)
 def _terms(loss: Loss, models: Mapping[str, Flat], batch: Flat) -> Mapping[str, Weighted]:
     return whole(_measured(loss, _trees(models), batch.tree).terms)
 
 
-@partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0, compiler_options=OPTIONS)
 def _term_weights(loss: Loss, models: Mapping[str, Flat], batch: Flat) -> dict[str, Array]:
     # A weight depends on the batch alone, so the compiler drops the forward pass.
     return whole({name: term.weight for name, term in _measured(loss, _trees(models), batch.tree).terms.items()})
@@ -281,7 +284,7 @@ def _add_gradient(
     return split(summed), Measured(whole(measured.terms), split(measured.statistics))
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=6)
+@jax.jit(static_argnums=(0, 1), donate_argnums=6, compiler_options=OPTIONS)
 def _accumulate(
     loss: Loss, name: str, models: Mapping[str, Flat], batch: Flat, scales: Any, first: Array, buffer: Weights
 ) -> tuple[Weights, Measured]:
@@ -292,7 +295,7 @@ def _rows(batch: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], batch)
 
 
-@eqx.filter_jit(donate="all-except-first")
+@eqx.filter_jit(donate="all-except-first", compiler_options=OPTIONS)  # type: ignore[call-overload]
 def _scan(kept: Any, weights: Weights, state: Any) -> tuple[Weights, Any, Mapping[str, Weighted], dict[str, Array]]:
     learner, only, loss, name, models, batch, factors, minibatches, steps = kept
 
@@ -319,7 +322,7 @@ def _places(tree: Any) -> tuple[Any, ...] | None:
 
 
 # JAX pairs donated arrays with results in order, so weights come before state on both sides. Otherwise all are copied.
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(4, 5))
+@jax.jit(static_argnums=(0, 1, 2), donate_argnums=(4, 5), compiler_options=OPTIONS)
 def _apply(
     learner: Learner,
     only: frozenset[str] | None,
@@ -336,7 +339,7 @@ def _apply(
     return weights, state, whole(reported)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1), compiler_options=OPTIONS)
 def _final_gradients(
     learner: Learner, only: frozenset[str] | None, gradients: Weights, weights: Weights, state: Any, step: Array
 ) -> Weights:

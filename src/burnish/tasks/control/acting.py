@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from burnish.mesh.compiler import OPTIONS
 from burnish.nn.noise import fold
 from burnish.nn.weights import Weights, weights_in_role, with_weights
 from burnish.tasks.control.agent import Agent
@@ -18,7 +19,10 @@ Policy = Callable[[np.ndarray], np.ndarray]
 
 def compiled_policy(like: Agent) -> Callable[[Agent], Policy]:
     """`Agent.policy` for agents of one shape. Flattening a module at each step would cost more than the step does."""
-    compiled = jax.jit(lambda weights, observations: with_weights(like, weights).policy(observations))
+
+    @jax.jit(compiler_options=OPTIONS)
+    def compiled(weights: Weights, observations: jax.Array) -> jax.Array:
+        return with_weights(like, weights).policy(observations)
 
     def policy_of(agent: Agent) -> Policy:
         weights = weights_in_role(agent, "trained")

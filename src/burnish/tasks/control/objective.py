@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from burnish.losses import Weighted, reduce
 from burnish.losses.ppo import Values, clipped_objective, generalised_advantages, standardise
+from burnish.mesh.layout import compiled
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.tasks.control.agent import Agent
 from burnish.training.state import MODEL, Models
@@ -18,7 +18,7 @@ from burnish.training.state import MODEL, Models
 Batch = Mapping[str, Any]
 
 
-@eqx.filter_jit
+@compiled
 def experience(agent: Agent, steps: Batch, ppo: PpoSettings, discount: float) -> tuple[Batch, dict[str, Array]]:
     """A row for each step of a rollout, and what to report of the critic."""
     shape, reading = steps["rewards"].shape, ppo.values
