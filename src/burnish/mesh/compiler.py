@@ -7,7 +7,7 @@ _ON_A_GPU = {
     # A resumed run must equal an unbroken one. Atomic additions and kernels chosen by timing both change the rounding.
     "xla_gpu_deterministic_ops": True,
     "xla_gpu_autotune_level": 0,
-    # Untimed, Triton's products are no match for cuBLAS, and its kernels take most of the time of a compilation.
+    # Triton's products need that timing to choose their tiles, and its kernels take most of the time of a compilation.
     "xla_gpu_enable_triton_gemm": False,
     "xla_disable_hlo_passes": "triton-softmax-rewriter",
 }
