@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from types import FrameType
@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TextIO, TypeVar
 
 from burnish.errors import BurnishError
 from burnish.process import STOP_SIGNALS, Handler, NewChildren, handling, on_main_thread, signal_main_thread
+from burnish.threads import Overdue, start
 
 Value = TypeVar("Value")
 
@@ -41,10 +42,6 @@ class Timeout(NamedTuple):
     seconds: float
     message: str
     """What the user is told if they pass."""
-
-
-class Overdue(BaseException):
-    """Ends code whose timeout has passed. It is no Exception, so that a retry loop lets it through."""
 
 
 def supervised(work: Callable[[], Value], timeout: Timeout | None = None) -> Value:
@@ -258,15 +255,7 @@ def _containing_alarms() -> Iterator[None]:
 
 def _call_in_thread(work: Callable[[], Value], timeout: Timeout) -> Value:
     """Only the main thread gets signals. Any other leaves the call behind, in a thread that does not delay exit."""
-    outcome: Future[Value] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
+    outcome = start(work)
     if not wait([outcome], timeout.seconds).done:
         raise BurnishError(timeout.message)
     return outcome.result()

@@ -109,7 +109,11 @@ def train(
 
 @app.command()
 def evaluate(
-    words: RecipeOrRun = None, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    words: RecipeOrRun = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each generated text or episode, as JSON Lines.")
+    ] = None,
 ) -> None:
     """Score a run's trained model, or a recipe's starting model, on data.eval or in its environment."""
     from burnish.cli.display import print_metrics
@@ -118,7 +122,7 @@ def evaluate(
 
     source, overrides = _recipe_and_overrides(words)
     results = claim_output()
-    metrics = verbs.evaluate(source, overrides)
+    metrics = verbs.evaluate(source, overrides, samples=samples and results.resolve(samples))
     if not _is_first_host():
         return
     if as_json:

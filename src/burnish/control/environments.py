@@ -17,7 +17,7 @@ import numpy as np
 from burnish.data.cells import cell
 from burnish.data.table import Row
 from burnish.errors import BurnishError, brief
-from burnish.tasks.settings import EnvSettings
+from burnish.rl.env_settings import EnvSettings
 from burnish.usercode import call, load_function, reporting_failure
 
 

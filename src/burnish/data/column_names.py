@@ -33,6 +33,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
 }
 # Names that are tried last, the likeliest first, since a table may have them beside a better one.
 _LAST_RESORTS = {
+    "label": ("kto_tag", "desirable"),
     "tokens": ("word", "token", "text", "sentence", "content", "data"),
     "tags": ("ner_tag", "ner", "tag", "spans", "entities", "ents", "label", "annotations"),
 }

@@ -70,14 +70,6 @@ def weight_of(answer: Answer) -> float:
     return 1.0 if isinstance(answer, str) else answer.get("weight", 1.0)
 
 
-def scored_part(completion: str, references: Sequence[str]) -> str:
-    """What a metric compares with references: the answer without its thought, unless they have thoughts too."""
-    _, end_of_thought, answer = completion.partition("</think>")
-    if not end_of_thought or any(end_of_thought in reference for reference in references):
-        return completion
-    return answer.lstrip()
-
-
 def text_or_messages(prompt: Prompt) -> str | list[Message]:
     """A prompt as reward functions and samples.jsonl get it."""
     if isinstance(prompt, str):

@@ -222,6 +222,8 @@ class ExchangeReader:
 
     def _bare_prompt(self) -> str | list[Message]:
         """The role "prompt", followed by the role "input" where the row has one."""
+        if "prompt" not in self._columns:  # An environment will write it.
+            return ""
         messages = self._messages_in("prompt")
         if messages is not None:
             return messages

@@ -191,6 +191,16 @@ class LengthBuckets:
             width = max(width, longest)
         return LengthBuckets.fit(longest, examples, budget, int(width), parts)
 
+    def holding(self, examples: Sequence[Example]) -> "LengthBuckets":
+        """With a wider shape if one is needed, for examples whose lengths could not be known beforehand."""
+        longest = max((max(example.size) for example in examples), default=0)
+        if any(shape.width >= longest for shape in self.shapes):
+            return self
+        width = _MIN_WIDTH * power_of_two(_ceil_div(longest, _MIN_WIDTH))
+        shards = ways("batch")
+        rows = shards * max(1, self.budget // (shards * width))
+        return replace(self, shapes=(*self.shapes, Shape(rows, width)))
+
     def doubled(self) -> "LengthBuckets":
         """Buckets for twice the budget, with twice the usual number of shapes so that they lie as close together."""
         return LengthBuckets.fit(

@@ -3,13 +3,18 @@
 Decoding and the losses that score its samples both get the distribution from `Sampling`, so they cannot disagree.
 """
 
+import math
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from burnish.data.packing import Batch
+from burnish.decoding.constraints import NO_TOKEN, penalised
+from burnish.losses.softmax import log_probability
 from burnish.noise import fold, uniform
+from burnish.transformer.attend import AttentionMask
 
 _BLOCK_SIZE = 256
 # A float32 between 0 and 1 has its two highest bits clear.
@@ -21,11 +26,18 @@ class Sampling:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """It comes before `logits`. A decoder applies it among its `Constraints`, and a scorer in `log_probs`."""
+
+    @property
+    def filters(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
     def logits(
         self, raw: Float[Array, "row vocab"], keep: Int[Array, " row"] | None = None
     ) -> Float[Array, "row vocab"]:
-        """The logits after the temperature, then top-k, then top-p. A token that is filtered out gets minus infinity.
+        """The logits after the temperature, top-k, top-p and min-p. A token that is filtered out gets minus infinity.
 
         A scorer passes the sampled tokens as `keep`: rounding must not push one of them just outside the filter.
         """
@@ -33,20 +45,43 @@ class Sampling:
         vocabulary_size = logits.shape[-1]
         filtered = jax.lax.stop_gradient(logits)
         uses_top_k = 0 < self.top_k < vocabulary_size
-        uses_top_p = self.top_p < 1
-        if not uses_top_k and not uses_top_p:
+        if not self.filters:
             return logits
 
         if uses_top_k:
             top_logits, _ = jax.lax.top_k(filtered, self.top_k)
             filtered = jnp.where(filtered >= top_logits.min(-1, keepdims=True), filtered, -jnp.inf)
-        if uses_top_p:
+        if self.top_p < 1:
             probabilities = jax.nn.softmax(filtered)
             filtered = jnp.where(probabilities >= _nucleus_threshold(probabilities, self.top_p), filtered, -jnp.inf)
+        if self.min_p > 0:
+            filtered = jnp.where(filtered >= filtered.max(-1, keepdims=True) + math.log(self.min_p), filtered, -jnp.inf)
         allowed = filtered != -jnp.inf
         if keep is not None:
             allowed |= jnp.arange(vocabulary_size)[None, :] == keep[:, None]
         return jnp.where(allowed, logits, -jnp.inf)
+
+    def scorer_inputs(self, batch: Batch) -> dict[str, Array]:
+        """What `log_probs` reads of each token: the batch's own arrays, and for a penalty the tokens up to it."""
+        if self.repetition_penalty == 1:
+            return batch.per_token
+        tokens = batch.tokens
+        mask = AttentionMask(
+            query_segments=tokens.segments,
+            key_segments=tokens.segments,
+            query_positions=tokens.positions,
+            key_positions=tokens.positions,
+            start=jnp.zeros(1, jnp.int32),
+            causal=True,
+            reach=tokens.reach,
+        )
+        return batch.per_token | {"history": jnp.where(mask.visible(), tokens.ids[:, None, :], NO_TOKEN)}
+
+    def log_probs(self, raw: Float[Array, "token vocab"], token: dict[str, Array]) -> Float[Array, " token"]:
+        """The log-probability with which each of a chunk's targets was drawn."""
+        if self.repetition_penalty != 1:
+            raw = penalised(raw, token["history"], self.repetition_penalty)
+        return log_probability(self.logits(raw, keep=token["targets"]), token["targets"])
 
 
 def _nucleus_threshold(probabilities: Float[Array, "row vocab"], top_p: float) -> Float[Array, "row 1"]:

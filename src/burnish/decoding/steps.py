@@ -71,9 +71,16 @@ def read_prompts(
 
 
 @partial(Compiled, donated=[1])
-def read_tokens(model: Flat, cache: Cache, tokens: Int[Array, " row"]) -> tuple[Logits, Cache]:
-    """One step: the logits after one more token in each row. The cache that is passed in is used up."""
-    hidden, cache = model.tree.body.extend(cache, tokens[:, None], jnp.ones_like(tokens))
+def read_tokens(
+    model: Flat, cache: Cache, tokens: Int[Array, "row *time"], counts: Int[Array, " row"] | None = None
+) -> tuple[Logits, Cache]:
+    """One step: the logits after one more token in each row, or after the first `counts` of each row's tokens.
+
+    The cache that is passed in is used up.
+    """
+    if counts is None:
+        counts = jnp.ones_like(tokens)
+    hidden, cache = model.tree.body.extend(cache, tokens.reshape(len(tokens), -1), counts)
     return _logits(model.tree, hidden), cache
 
 

@@ -58,17 +58,21 @@ def explained_variance(values: ArrayLike, targets: ArrayLike, real: ArrayLike) -
 
 
 def clipped_objective(
-    log_probs: Array, old_log_probs: Array, advantages: Array, clip: float
+    log_probs: Array, old_log_probs: Array, advantages: Array, clip: float, clip_high: float | None = None
 ) -> tuple[Array, dict[str, Array]]:
-    """-min(r A, clip(r) A) for each action, where r is its probability over its old one; and what to report of it."""
+    """-min(r A, clip(r) A) for each action, where r is its probability over its old one; and what to report of it.
+
+    r is clipped at 1 - `clip`, and at 1 + `clip_high`, which by default is as far from 1.
+    """
+    clip_high = clip if clip_high is None else clip_high
     log_ratio = log_probs - jax.lax.stop_gradient(old_log_probs)
     ratio = jnp.exp(log_ratio)
     advantages = jax.lax.stop_gradient(advantages)
     unclipped = ratio * advantages
-    clipped = jnp.clip(ratio, 1 - clip, 1 + clip) * advantages
+    clipped = jnp.clip(ratio, 1 - clip, 1 + clip_high) * advantages
     losses = -jnp.minimum(unclipped, clipped)
     report = {
-        "clip_fraction": jnp.where(jnp.abs(ratio - 1) > clip, 1.0, 0.0),
+        "clip_fraction": jnp.where((1 - ratio > clip) | (ratio - 1 > clip_high), 1.0, 0.0),
         # r - 1 - log r estimates the KL from the old policy, and is never negative.
         "update_kl": ratio - 1 - log_ratio,
     }

@@ -90,3 +90,18 @@ def _kl_jvp(primals: tuple[Logits, Logits], tangents: tuple[Logits, Logits]) -> 
     gaps = p.shifted - q.shifted
     centred = gaps - p.expectation(gaps)[:, None]
     return token_kl(logits, reference), p.expectation(centred * logits_tangent)
+
+
+@jax.custom_jvp
+def token_forward_kl(logits: Logits, teacher: Logits) -> ByToken:
+    """Σ q (log q - log p), where q is the teacher's distribution, which gets no gradient."""
+    return token_kl(teacher, logits)
+
+
+@token_forward_kl.defjvp
+def _forward_kl_jvp(primals: tuple[Logits, Logits], tangents: tuple[Logits, Logits]) -> tuple[ByToken, ByToken]:
+    """The derivative is E[dz] less the same expectation under the teacher's distribution."""
+    logits, teacher = primals
+    logits_tangent, _ = tangents
+    tangent = _Softmax(logits).expectation(logits_tangent) - _Softmax(teacher).expectation(logits_tangent)
+    return token_forward_kl(logits, teacher), tangent

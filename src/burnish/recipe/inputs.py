@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 from burnish.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, open_checkpoint
 from burnish.models.sentence_files import EMBEDDER_FILES, dense_checkpoints
 from burnish.models.tensors import weight_files
-from burnish.recipe.keys import DATA_KEY, FROM_PYTHON, Keys, path_in
+from burnish.recipe.keys import DATA_KEY, FROM_PYTHON, Keys, path_in, values_of
 
 _ROWS_THAT_IDENTIFY_A_STREAM = 100
 
@@ -90,14 +90,21 @@ def file_digests(keys: Keys) -> dict[str, str]:
     for key, value in keys.items():
         if key in ("out", "data.cache", "search.candidates") or DATA_KEY.fullmatch(key):
             continue
-        path = path_in(key, value)
-        if path is None or not path.exists():
-            continue
-        files = [path] if path.is_file() else _model_files(path)
-        function_name = "" if str(path) == value else value.rpartition(":")[2]
-        content = function_name + "".join(map(file_digest, files))
-        digests[key] = hashlib.sha256(content.encode()).hexdigest()
+        contents = [_content_named_by(key, item) for item in values_of(value)]
+        if any(contents):
+            # An item of a list that is no file, such as a function of a package, is known by its name.
+            whole = " ".join(content or item for content, item in zip(contents, values_of(value), strict=True))
+            digests[key] = hashlib.sha256(whole.encode()).hexdigest()
     return digests
+
+
+def _content_named_by(key: str, value: Any) -> str | None:
+    path = path_in(key, value)
+    if path is None or not path.exists():
+        return None
+    files = [path] if path.is_file() else _model_files(path)
+    function_name = "" if str(path) == value else value.rpartition(":")[2]
+    return function_name + "".join(map(file_digest, files))
 
 
 def file_digest(path: Path) -> str:

@@ -27,11 +27,13 @@ _SWITCHES = ("optimizer.pruning", "optimizer.tracker", "lora")
 # The keys whose values can be paths.
 _FOLDERS = ("out", "data.cache")
 _FILES = ("data.label_names", "model.word_vectors", "search.candidates")
-_MODELS = re.compile(r"model\.(name|base)|reward\.\d+\.classifier|data\.chat_template")
-_FUNCTIONS = re.compile(r"task|reward\.\d+\.function|optimizer\.(adjuster|after_update)|env\.name|agent\.network")
+_MODELS = re.compile(r"model\.(name|base)|teacher\.name|reward\.\d+\.classifier|data\.chat_template")
+_FUNCTIONS = re.compile(
+    r"task|reward\.\d+\.function|optimizer\.(adjuster|after_update)|env\.(name|tools)|agent\.network"
+)
 # Their values are text even where they read as TOML, as the template "{}" and the folder 1e-4 do.
 _VERBATIM = re.compile(
-    r"out|mesh\.(shape|layout|coordinator)|reward\.\d+\.pattern"
+    r"out|(eval\.)?decode\.stop|mesh\.(shape|layout|coordinator)|reward\.\d+\.pattern"
     r"|data\.(system|label_separator)|data\.(source\.\d+\.)?(templates|columns)\..*"
 )
 # Their own syntax gives a backslash its meaning.
@@ -96,8 +98,8 @@ def parse_override(text: str) -> tuple[str, Any]:
         parsed = tomllib.loads(f"value = {_as_toml(value)}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
-    is_list_of_columns = ".columns." in key and isinstance(parsed, list)
-    if _VERBATIM.fullmatch(key) and not isinstance(parsed, str) and not is_list_of_columns:
+    is_list_of_texts = (".columns." in key or key.endswith(".stop")) and isinstance(parsed, list)
+    if _VERBATIM.fullmatch(key) and not isinstance(parsed, str) and not is_list_of_texts:
         return key, value
     return key, parsed
 
@@ -140,6 +142,20 @@ def path_in(key: str, value: Any) -> Path | None:
     return Path(home) if _FUNCTIONS.fullmatch(key) and home.endswith(".py") else None
 
 
+def values_of(value: Any) -> list[Any]:
+    """The items of a list, such as that of env.tools, and otherwise the one value."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def paths_in(key: str, value: Any) -> list[Path]:
+    return [path for item in values_of(value) if (path := path_in(key, item))]
+
+
+def function_names(value: Any) -> list[str]:
+    """Each "file.py:name" without its file, which may move."""
+    return [str(item).rpartition(":")[2] for item in values_of(value)]
+
+
 def locate(keys: Keys, base: Path, former_base: Path | None = None) -> Keys:
     """The keys, with the paths among them made absolute from `base`.
 
@@ -147,6 +163,8 @@ def locate(keys: Keys, base: Path, former_base: Path | None = None) -> Keys:
     """
 
     def located(key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple) and _FUNCTIONS.fullmatch(key):
+            return [located(key, item) for item in value]
         if isinstance(value, str) and _MODELS.fullmatch(key) and (base / value).exists():
             value = str(base.absolute() / value)
         path = path_in(key, value)

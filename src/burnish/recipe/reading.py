@@ -13,7 +13,7 @@ from typing import Any
 from burnish.decoding.settings import STRATEGY_OF
 from burnish.errors import BurnishError, brief, listing
 from burnish.recipe.inputs import Inputs
-from burnish.recipe.keys import Keys, flatten, locate, parse_override, path_in, warn_of_bare_escape, within
+from burnish.recipe.keys import Keys, flatten, locate, parse_override, paths_in, warn_of_bare_escape, within
 from burnish.recipe.schema import Recipe, effective_keys, idle_keys, refuse_idle
 from burnish.recipe.validation import validate
 from burnish.rl.settings import PolicySettings
@@ -101,8 +101,7 @@ def named_paths(source: Source, overrides: Overrides = ()) -> Iterator[Path]:
     inputs = Inputs()
     recipe = read_recipe(inputs.lift(source), inputs.lift(overrides))
     for key, value in effective_keys(recipe).items():
-        if path := path_in(key, value):
-            yield path
+        yield from paths_in(key, value)
 
 
 def _read_keys(source: Source, former_folder: Path | None = None) -> Keys:
@@ -160,8 +159,8 @@ def _words(overrides: Sequence[str]) -> Sequence[str]:
 
 
 def _displaced_by(key: str) -> str | None:
-    if key == "model.name":
-        return "model.revision"
+    if key in ("model.name", "teacher.name"):
+        return key.replace(".name", ".revision")
     table, _, name = key.rpartition(".")
     if name in _DISPLACED_SIBLING:
         return f"{table}.{_DISPLACED_SIBLING[name]}"

@@ -120,8 +120,9 @@ def effective_tables(settings: Settings) -> dict[str, Any]:
     tables = settings.model_dump(exclude_none=True)
     for key in (*dict(idle_keys(settings)), *HOST_KEYS):
         _remove(tables, key)
-    if tables.get("mesh") == {}:
-        del tables["mesh"]
+    for name in ("mesh", "env"):
+        if tables.get(name) == {}:
+            del tables[name]
     if tables.get("model") == {"name": ""}:  # An agent that starts from random weights.
         del tables["model"]
     leading = {key: tables[key] for key in _LEADING_KEYS if key in tables}

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -204,9 +205,32 @@ def _completions_by_prompt(samples: Sequence[Record]) -> dict[str, list[Completi
     for sample in samples:
         group = groups.setdefault(_as_text(sample.get("prompt")), [])
         if len(group) < _MOST_COMPLETIONS:
-            text = _for_display(_as_text(sample.get("completion")))
+            text = _completion_for_display(sample)
             group.append(Completion(text, _format_reward(sample.get("reward"))))
     return groups
+
+
+def _completion_for_display(sample: Record) -> str:
+    """An episode with tools is shown whole, a turn a paragraph, from where its prompt ends."""
+    messages = sample.get("messages")
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        return _for_display(_as_text(sample.get("completion")))
+    prompt = sample.get("prompt")
+    if isinstance(prompt, list):
+        turns = messages[len(prompt) :]
+    else:
+        turns = list(dropwhile(lambda message: message.get("role") != "assistant", messages))
+    return "\n\n".join(map(_turn_for_display, turns))
+
+
+def _turn_for_display(message: Record) -> str:
+    parts = [_as_text(message.get("content"))]
+    if thought := message.get("reasoning_content"):
+        parts.insert(0, f"(thinks) {thought}")
+    for call in message.get("tool_calls", ()):
+        parts.append(f"(calls) {call['function']['name']} {_as_json(call['function']['arguments'])}")
+    text = "\n".join(part for part in parts if part)
+    return f"{message.get('role')}: {_for_display(text)}"
 
 
 def _format_reward(reward: Any) -> str:

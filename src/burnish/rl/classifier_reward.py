@@ -153,8 +153,8 @@ class ClassifierReward:
         pretrained = self._pretrained
         limit = pretrained.usual_length
         if not self._include_prompt:
-            return text_examples(pretrained, completions.texts, limit, keep_end=False)
-        exchanges = list(zip(completions.prompts, completions.texts, strict=True))
+            return text_examples(pretrained, completions.answers, limit, keep_end=False)
+        exchanges = list(zip(completions.prompts, completions.answers, strict=True))
         if self._chat is None:
             return text_examples(pretrained, [join_prompt(*exchange) for exchange in exchanges], limit, keep_end=True)
         where = f"the reward model {self._settings.classifier}"

@@ -18,7 +18,7 @@ from burnish.data.packing import Batch
 from burnish.decoding.sampling import Sampling
 from burnish.losses import discounted_returns
 from burnish.rl import text_ppo
-from burnish.rl.policy_loss import PolicyLoss
+from burnish.rl.policy_loss import Clipping, PolicyLoss
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.rl.rollout import ByToken, Rewards, Rollout, masked_mean
 from burnish.training.state import Loss, Metrics, Models
@@ -89,7 +89,7 @@ class PolicyMethod:
     reduction: Literal["token", "sequence"] = "token"
     """The default of policy.reduction."""
     minibatches: Callable[[PpoSettings, np.ndarray, Any], list[np.ndarray]] | None = None
-    """Deals the indices of the samples into updates, given the round's key. Without it, a round is one update."""
+    """Deals the indices of the samples into updates, given the round's key. Without it, [policy] does."""
 
     # Its settings.
     keys: tuple[str, ...] = ()
@@ -100,11 +100,15 @@ class PolicyMethod:
 
 # What the methods share
 
+_KEYS_OF_SEVERAL_UPDATES = ("policy.epochs", "policy.minibatches", "policy.clip", "policy.ratio")
+
 
 def policy_gradient_loss(config: MethodConfig) -> Loss:
     """For each sampled token: -advantage * log p + kl_weight * KL - entropy_weight * entropy."""
     policy = config.policy
-    return PolicyLoss(config.sampling, kl_weight=policy.kl_weight or None, entropy_weight=policy.entropy_weight)
+    low, high = policy.clip
+    clipping = Clipping(low, high, by_sequence=policy.ratio == "sequence") if policy.clips else None
+    return PolicyLoss(config.sampling, policy.kl_weight or None, policy.entropy_weight, clipping)
 
 
 def from_rewards(advantages_of: Callable[[Rewards], Rewards]) -> Estimator:
@@ -180,15 +184,21 @@ def grpo_advantages(rewards: Rewards) -> Rewards:
     return differences / (deviation + _DEVIATION_EPSILON)
 
 
+def _estimate_within_groups(config: MethodConfig, experience: Experience) -> Estimates:
+    """Dr. GRPO (Liu et al. 2025) leaves out the division, which favours prompts whose rewards hardly vary."""
+    return from_rewards(grpo_advantages if config.policy.standardise else centred)(config, experience)
+
+
 GRPO = PolicyMethod(
     group_size=4,
     compares_within_group=True,
-    advantages=from_rewards(grpo_advantages),
-    # A rollout gives one update, so the paper's probability ratio is 1 and its clipping never acts. The KL is the
+    advantages=_estimate_within_groups,
+    # Where a rollout gives one update, the paper's probability ratio is 1 and its clipping never acts. The KL is the
     # exact sum over the vocabulary, where the paper estimates it from the sampled token.
     loss=policy_gradient_loss,
     # Its advantages are of order 1. Those of the other methods are smaller, and so is their penalty.
     kl_weight=0.1,
+    keys=(*_KEYS_OF_SEVERAL_UPDATES, "policy.standardise"),
 )
 
 
@@ -206,6 +216,7 @@ RLOO = PolicyMethod(
     compares_within_group=True,
     advantages=from_rewards(rloo_advantages),
     loss=policy_gradient_loss,
+    keys=_KEYS_OF_SEVERAL_UPDATES,
 )
 
 
@@ -222,6 +233,7 @@ SELF_CRITICAL = PolicyMethod(
     advantages=from_rewards(self_critical_advantages),
     loss=policy_gradient_loss,
     reduction="sequence",
+    keys=_KEYS_OF_SEVERAL_UPDATES,
 )
 
 
@@ -254,7 +266,7 @@ def _estimate_with_running_means(config: MethodConfig, experience: Experience) -
 REINFORCE = PolicyMethod(
     advantages=_estimate_with_running_means,
     loss=policy_gradient_loss,
-    keys=("policy.baseline_decay",),
+    keys=(*_KEYS_OF_SEVERAL_UPDATES, "policy.baseline_decay"),
 )
 
 
@@ -277,7 +289,7 @@ def _estimate_with_value_head(config: MethodConfig, experience: Experience) -> E
         models=experience.models,
         batches=experience.pack({"rewards": rewards}),
         rewards=rewards,
-        lengths=rollout.lengths,
+        drawn=[episode.drawn for episode in rollout.episodes],
         discount=policy.discount,
         kl_weight=kl_weight,
     )

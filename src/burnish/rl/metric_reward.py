@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from burnish.data.conversation import scored_part
 from burnish.data.table import Row
+from burnish.data.thoughts import names_a_tag, scored_part
 from burnish.metrics.text import TEXT_METRICS, rouge_words
 from burnish.rl.rewards import Completions, Scores
 
@@ -75,7 +75,8 @@ class MetricReward:
         if self.metric == "length":
             return Scores([len(ids) / self.max_new_tokens for ids in completions.ids])
         if self.pattern is not None:
-            return Scores([1.0 if re.search(self.pattern, text) else 0.0 for text in completions.texts])
+            texts = completions.texts if names_a_tag(self.pattern) else completions.answers
+            return Scores([1.0 if re.search(self.pattern, text) else 0.0 for text in texts])
         score = REFERENCE_METRICS[self.metric]
-        pairs = zip(completions.texts, completions.references, strict=True)
+        pairs = zip(completions.whole_texts, completions.references, strict=True)
         return Scores([score(scored_part(text, references), references) for text, references in pairs])

@@ -10,6 +10,7 @@ from burnish.rl.function_reward import FunctionReward
 from burnish.rl.metric_reward import METRICS, MetricReward
 from burnish.rl.rewards import Reward, Scorer
 from burnish.rl.settings import RewardSettings
+from burnish.rl.toolbox import EnvironmentReward, Toolbox
 from burnish.transformer.storage import Storage
 from burnish.usercode import load_function
 
@@ -21,17 +22,21 @@ def build_rewards(
     precision: Precision,
     discriminator: Discriminator,
     storage: Storage | None = None,
+    toolbox: Toolbox | None = None,
 ) -> list[Reward]:
     """Imports the user's functions and opens the classifiers. `discriminator` serves a table that asks for one."""
-    if not tables:
+    rewards: list[Reward] = []
+    environment_class = None if toolbox is None else toolbox.environment_class
+    if environment_class is not None and hasattr(environment_class, "get_reward"):
+        rewards.append(Reward(environment_class.__name__, 1.0, EnvironmentReward(environment_class)))
+    if not tables and not rewards:
         raise BurnishError(
             "Reward tuning needs a reward. Add a [[reward]] table with a classifier, a metric or a function, "
-            "or pass reward.0.function=rewards.py:NAME."
+            "or pass reward.0.function=rewards.py:NAME. An environment may have a method get_reward instead."
         )
     if len([table for table in tables if table.discriminator]) > 1:
         raise BurnishError("A run has one discriminator. Remove the other [[reward]] tables that ask for it.")
 
-    rewards: list[Reward] = []
     for index, table in enumerate(tables):
         name = table.name or _default_name(table)
         if any(name == earlier.name for earlier in rewards):
@@ -39,7 +44,8 @@ def build_rewards(
 
         scorer: Scorer
         if table.function:
-            scorer = FunctionReward(name, load_function(table.function), table.timeout)
+            function = load_function(table.function, dict(toolbox.modules) if toolbox else None)
+            scorer = FunctionReward(name, function, table.timeout, table.form)
         elif table.metric:
             _check_metric(table.metric, f"reward.{index}.metric")
             scorer = MetricReward(table.metric, table.pattern, max_new_tokens)

@@ -4,6 +4,7 @@ Each kind of reward is a `Scorer` in a file of its own, and `reward_kinds.py` bu
 """
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,22 @@ from jaxtyping import Float
 from burnish.data.conversation import Prompt
 from burnish.data.packing import LengthBuckets
 from burnish.data.table import Row
+from burnish.data.thoughts import split_thought
 from burnish.data.tokenizer import Ids
 from burnish.errors import BurnishError, brief, listing
 from burnish.mesh import hosts
+from burnish.rl.episode import Episode
 from burnish.training.state import Metrics, Models
 
 _LARGEST_TOTAL = float(np.finfo(np.float32).max)
+
+
+class TrainerState(NamedTuple):
+    """How far the run is, under the names that TRL's rewards read."""
+
+    global_step: int = sys.maxsize
+    max_steps: int = sys.maxsize
+    """Evaluation keeps the defaults, so that it always scores as at the end of a run, and its figures compare."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,8 @@ class Completions:
     references: Sequence[Sequence[str]] = ()
     prompt_ids: Sequence[Ids] = ()
     ids: Sequence[Ids] = ()
-    """They include the end token, if one came."""
+    """The model's own tokens. They include the end token, if one came."""
+    episodes: Sequence[Episode] = ()
     spell: Callable[[Ids], str] = str
     """Gives the text of some ids, special tokens included."""
     models: Models = field(default_factory=dict)
@@ -42,6 +54,35 @@ class Completions:
     """The run's shapes. A reward that runs a model keeps to their budget, which is what fits in memory."""
     group_size: int = 1
     """So many completions in a row have the same prompt."""
+    trainer_state: TrainerState = field(default_factory=TrainerState)
+
+    @staticmethod
+    def of(episodes: Sequence[Episode], **others: Any) -> "Completions":
+        prompts = [episode.prompt for episode in episodes]
+        return Completions(
+            prompts=[prompt.raw for prompt in prompts],
+            texts=[episode.text for episode in episodes],
+            rows=[prompt.row for prompt in prompts],
+            references=[prompt.references for prompt in prompts],
+            prompt_ids=[prompt.ids for prompt in prompts],
+            ids=[episode.own_ids for episode in episodes],
+            episodes=episodes,
+            **others,
+        )
+
+    @property
+    def whole_texts(self) -> list[str]:
+        """The texts, each after the tag of any thought that its prompt began and that it never ends."""
+        return [episode.opened + episode.text for episode in self.episodes] or list(self.texts)
+
+    @property
+    def answers(self) -> list[str]:
+        """The texts without their thoughts."""
+        return [answer for _, answer in map(split_thought, self.whole_texts)]
+
+    @property
+    def environments(self) -> list[Any]:
+        return [episode.tool_use and episode.tool_use.environment for episode in self.episodes]
 
     def own_share(self) -> "Completions":
         """The whole groups that this host scores."""
@@ -55,6 +96,7 @@ class Completions:
             references=self.references[share],
             prompt_ids=self.prompt_ids[share],
             ids=self.ids[share],
+            episodes=self.episodes[share],
         )
 
 
@@ -63,6 +105,10 @@ class Scores(NamedTuple):
     """For each completion a number, None, or a number for each of its tokens. They have not been checked yet."""
     truncated: int = 0
     """How many inputs had to be cut to be scored."""
+    figures: dict[str, list[float]] = {}
+    """By name, what a function has asked to have logged."""
+    notes: dict[str, list[Any]] = {}
+    """By name, what it has asked to have logged beside each completion."""
 
 
 class Scorer(Protocol):
@@ -95,30 +141,34 @@ class TotalRewards:
     """Each reward before its weight."""
     by_token: Mapping[int, Float[np.ndarray, " token"]]
     """By a completion's index, the part of its total that was given token by token."""
-    costs: Metrics
-    """Each reward's time and its count of truncated inputs."""
+    logged: Metrics
+    """Each reward's time, its count of truncated inputs, and its own figures."""
+    notes: Mapping[str, Sequence[Any]]
 
 
 def total_rewards(rewards: Sequence[Reward], completions: Completions) -> TotalRewards:
     by_name = {}
     by_token: dict[int, np.ndarray] = {}
-    costs = {}
+    logged = {}
+    notes: dict[str, list[Any]] = {}
     for reward in rewards:
         started = time.monotonic()
         if reward.scorer.runs_on_mesh:
-            values, truncated = _call(reward, completions)
+            scores = _call(reward, completions)
         else:
-            values, truncated = _call_on_each_host(reward, completions)
+            scores = _call_on_each_host(reward, completions)
 
-        by_name[reward.name] = np.array([value.sum() for value in values])
-        for index, value in enumerate(values):
+        by_name[reward.name] = np.array([value.sum() for value in scores.values])
+        for index, value in enumerate(scores.values):
             if value.ndim > 0:
                 by_token[index] = by_token.get(index, 0) + reward.weight * value
-        costs[f"reward_seconds/{reward.name}"] = round(time.monotonic() - started, 4)
-        costs[f"reward_truncated/{reward.name}"] = truncated
+        logged[f"reward_seconds/{reward.name}"] = round(time.monotonic() - started, 4)
+        logged[f"reward_truncated/{reward.name}"] = scores.truncated
+        logged |= {f"reward/{reward.name}/{name}": float(np.mean(values)) for name, values in scores.figures.items()}
+        notes |= scores.notes
     with hosts.each_alone():  # Every host finds the same fault, and this lets them save together.
         total = _weighted_sum(rewards, by_name, completions)
-    return TotalRewards(total, by_name, by_token, costs)
+    return TotalRewards(total, by_name, by_token, logged, notes)
 
 
 def _weighted_sum(rewards: Sequence[Reward], by_name: Mapping[str, np.ndarray], completions: Completions) -> np.ndarray:
@@ -144,7 +194,7 @@ def _call(reward: Reward, completions: Completions) -> Scores:
     with hosts.each_alone():
         values = _checked_list(reward.name, scores.values, len(completions.texts))
         arrays = [_checked_value(reward.name, value, completions, index) for index, value in enumerate(values)]
-    return Scores(arrays, scores.truncated)
+    return scores._replace(values=arrays)
 
 
 def _call_on_each_host(reward: Reward, completions: Completions) -> Scores:
@@ -152,9 +202,18 @@ def _call_on_each_host(reward: Reward, completions: Completions) -> Scores:
     share = completions.own_share()
     with hosts.each_alone():
         scores = _call(reward, share) if share.texts else Scores([])
-    gathered = hosts.gather([[value.tolist() for value in scores.values], scores.truncated])
-    arrays = [np.array(value) for values, _ in gathered for value in values]
-    return Scores(arrays, truncated=sum(truncated for _, truncated in gathered))
+    own = scores._replace(values=[value.tolist() for value in scores.values])
+    shares = [Scores(*fields) for fields in hosts.gather(own)]
+
+    figures: dict[str, list[float]] = {}
+    notes: dict[str, list[Any]] = {name: [] for share in shares for name in share.notes}
+    for each in shares:
+        for name, values in each.figures.items():
+            figures.setdefault(name, []).extend(values)
+        for name, values in notes.items():
+            values += each.notes.get(name, [None] * len(each.values))
+    arrays = [np.array(value) for each in shares for value in each.values]
+    return Scores(arrays, sum(each.truncated for each in shares), figures, notes)
 
 
 def _checked_list(name: str, returned: Any, count: int) -> Sequence[Any]:

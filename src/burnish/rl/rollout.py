@@ -1,68 +1,55 @@
-"""A rollout: the completions that were generated for some prompts, with their rewards.
+"""A rollout: the episodes that were played for some prompts, with their rewards.
 
-`score_generation` makes one from the decoder's output. A method in `methods.py` then turns it into advantages.
+`score_episodes` makes one. A method in `methods.py` then turns it into advantages. Every array here that has an entry
+for each token has the model's own tokens alone, so no method needs to know of tools.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from burnish.data import conversation
-from burnish.data.packing import LengthBuckets
-from burnish.data.table import Row
-from burnish.data.tokenizer import Ids, Tokenizer
-from burnish.decoding.generate import Generation
+from burnish.data.tokenizer import Ids
+from burnish.rl.episode import Episode, ToolUse
 from burnish.rl.rewards import Completions, Reward, total_rewards
-from burnish.training.state import Metrics, Models, Sample
+from burnish.rl.toolbox import FAILURES
+from burnish.training.state import Metrics, Sample
 
 Rewards = Float[np.ndarray, "prompt sample"]
 ByToken = Float[np.ndarray, "completion time"]
 
 
-class Prompt(NamedTuple):
-    ids: Ids
-    raw: conversation.Prompt
-    """The text or the conversation, as rewards get it."""
-    row: Row
-    """The row's other columns."""
-    references: Sequence[str] = ()
-
-
 class Completion(NamedTuple):
-    ids: Ids
-    text: str
-    ended: bool
-    """False if it ran into the limit on length."""
+    """An episode that has been scored."""
+
+    episode: Episode
     reward: float
     """The weighted sum of the rewards that gave a number, or NaN if none did."""
     rewards_by_name: Mapping[str, float]
-    log_probs: np.ndarray
-    """The log-probability of each token, from the sampler."""
-    token_rewards: np.ndarray | None
+    token_rewards: np.ndarray | None = None
     """The part of the reward that was given token by token."""
+    notes: Mapping[str, Any] = {}
+    """What reward functions have asked to have logged beside it."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    prompts: Sequence[Prompt]
     groups: Sequence[Sequence[Completion]]
     """The completions of each prompt."""
-    costs: Metrics = field(default_factory=dict)
-    """Each reward's time and its count of truncated inputs."""
+    logged: Metrics = field(default_factory=dict)
+    """Each reward's time, its count of truncated inputs, and its own figures."""
 
     @staticmethod
     def join(rollouts: Sequence["Rollout"]) -> "Rollout":
-        prompts = [prompt for rollout in rollouts for prompt in rollout.prompts]
-        groups = [group for rollout in rollouts for group in rollout.groups]
-        return Rollout(prompts, groups)
+        return Rollout([group for rollout in rollouts for group in rollout.groups])
 
     def first_samples(self, count: int) -> "Rollout":
         """The same rollout with only so many completions of each prompt, which leaves out a greedy one."""
-        return Rollout(self.prompts, [group[:count] for group in self.groups], self.costs)
+        return Rollout([group[:count] for group in self.groups], self.logged)
 
     @property
     def completions(self) -> list[Completion]:
@@ -70,12 +57,16 @@ class Rollout:
         return [completion for group in self.groups for completion in group]
 
     @property
+    def episodes(self) -> list[Episode]:
+        return [completion.episode for completion in self.completions]
+
+    @property
     def rewards(self) -> Rewards:
         return np.array([[completion.reward for completion in group] for group in self.groups])
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.array([len(completion.ids) for completion in self.completions])
+        return np.array([len(episode.own_ids) for episode in self.episodes])
 
     @property
     def has_token_rewards(self) -> bool:
@@ -84,8 +75,7 @@ class Rollout:
     def token_rewards(self, width: int) -> ByToken:
         """A reward for a whole completion falls on its last token. A completion with no reward has a row of NaN."""
         rewards = np.zeros((self.rewards.size, width))
-        for row, completion in zip(rewards, self.completions, strict=True):
-            length = len(completion.ids)
+        for row, completion, length in zip(rewards, self.completions, self.lengths, strict=True):
             if completion.token_rewards is not None:
                 row[:length] = completion.token_rewards
             row[length - 1] += completion.reward - row.sum()
@@ -93,15 +83,15 @@ class Rollout:
         return np.where(is_unscored, np.nan, rewards)
 
     def log_probs(self, width: int) -> ByToken:
-        padded = [np.pad(completion.log_probs, (0, width - len(completion.ids))) for completion in self.completions]
-        return np.stack(padded)
+        return np.stack([np.pad(episode.log_probs, (0, width - len(episode.log_probs))) for episode in self.episodes])
 
     def id_pairs(self) -> list[tuple[Ids, Ids]]:
-        """For each completion, the ids of its prompt and its own."""
-        return [(prompt.ids, completion.ids) for prompt, completion in self._with_prompts()]
+        """For each completion, the ids of its prompt and those that follow."""
+        return [(episode.prompt.ids, episode.ids) for episode in self.episodes]
 
     def metrics(self) -> Metrics:
         completions = self.completions
+        episodes = self.episodes
         metrics = {"reward": _mean_reward(self.rewards)}
         for name in completions[0].rewards_by_name:
             rewards = np.array([completion.rewards_by_name[name] for completion in completions])
@@ -109,69 +99,39 @@ class Rollout:
         return metrics | {
             "unscored": int(np.isnan(self.rewards).sum()),
             "completion_length": float(np.mean(self.lengths)),
-            "ended": float(np.mean([completion.ended for completion in completions])),
-            "distinct_pairs": _share_of_distinct_bigrams(completions),
-            **self.costs,
+            "ended": float(np.mean([episode.ended for episode in episodes])),
+            "distinct_pairs": _share_of_distinct_bigrams(episodes),
+            **_tool_metrics([episode.tool_use for episode in episodes if episode.tool_use is not None]),
+            **self.logged,
         }
 
     def samples(self) -> list[Sample]:
         """The completions as samples.jsonl has them."""
-        return [
-            {
-                "prompt": conversation.text_or_messages(prompt.raw),
-                "completion": completion.text,
-                "reward": completion.reward,
-            }
-            for prompt, completion in self._with_prompts()
-        ]
-
-    def _with_prompts(self) -> list[tuple[Prompt, Completion]]:
-        groups = zip(self.prompts, self.groups, strict=True)
-        return [(prompt, completion) for prompt, group in groups for completion in group]
+        samples = []
+        for episode, reward, _, _, notes in self.completions:
+            sample = {"prompt": conversation.text_or_messages(episode.prompt.raw), **episode.described()}
+            sample["reward"] = reward
+            if notes:
+                sample["notes"] = notes
+            samples.append(sample)
+        return samples
 
 
-def score_generation(
-    prompts: Sequence[Prompt],
-    generation: Generation,
-    *,
-    tokenizer: Tokenizer,
-    rewards: Sequence[Reward],
-    models: Models,
-    buckets: LengthBuckets,
-) -> Rollout:
-    """Calls each reward once, on all the completions. The generation has those of one prompt side by side."""
-    ids = generation.completions()
-    texts = tokenizer.decode_completions(ids)
-    group_size = len(ids) // len(prompts)
-    repeated = [prompt for prompt in prompts for _ in range(group_size)]
-    to_score = Completions(
-        prompts=[prompt.raw for prompt in repeated],
-        texts=texts,
-        rows=[prompt.row for prompt in repeated],
-        references=[prompt.references for prompt in repeated],
-        prompt_ids=[prompt.ids for prompt in repeated],
-        ids=ids,
-        spell=tokenizer.spell,
-        models=models,
-        buckets=buckets,
-        group_size=group_size,
-    )
-    scored = total_rewards(rewards, to_score)
-
-    completions = [
+def score_episodes(completions: Completions, rewards: Sequence[Reward]) -> Rollout:
+    """Calls each reward once, on all the completions."""
+    scored = total_rewards(rewards, completions)
+    flat = [
         Completion(
-            ids=ids[index],
-            text=texts[index],
-            ended=bool(generation.ended[index]),
+            episode=episode,
             reward=float(scored.total[index]),
             rewards_by_name={name: float(values[index]) for name, values in scored.by_name.items()},
-            log_probs=generation.log_probs[index, : len(ids[index])],
             token_rewards=scored.by_token.get(index),
+            notes={name: values[index] for name, values in scored.notes.items()},
         )
-        for index in range(len(ids))
+        for index, episode in enumerate(completions.episodes)
     ]
-    groups = [completions[start : start + group_size] for start in range(0, len(ids), group_size)]
-    return Rollout(prompts, groups, scored.costs)
+    size = completions.group_size
+    return Rollout([flat[start : start + size] for start in range(0, len(flat), size)], scored.logged)
 
 
 def masked_mean(values: np.ndarray, axis: int | None = None) -> np.ndarray:
@@ -186,8 +146,22 @@ def _mean_reward(rewards: np.ndarray) -> float:
     return float(masked_mean(rewards))
 
 
-def _share_of_distinct_bigrams(completions: Sequence[Completion]) -> float:
-    bigrams = [bigram for completion in completions for bigram in pairwise(completion.ids.tolist())]
+def _share_of_distinct_bigrams(episodes: Sequence[Episode]) -> float:
+    bigrams = [bigram for episode in episodes for bigram in pairwise(episode.own_ids.tolist())]
     if not bigrams:
         return 1.0
     return len(set(bigrams)) / len(bigrams)
+
+
+def _tool_metrics(uses: Sequence[ToolUse]) -> Metrics:
+    if not uses:
+        return {}
+    calls = sum(use.calls for use in uses)
+    failures = [failure for use in uses for failure in use.failures]
+    turns = sum(turn["role"] == "assistant" for use in uses for turn in use.turns)
+    return {
+        "turns": turns / len(uses),
+        "tool_calls": calls / len(uses),
+        "tool_failures": len(failures) / max(calls, 1),
+        **{f"tool_failures/{failure}": failures.count(failure) for failure in FAILURES},
+    }

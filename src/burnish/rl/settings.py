@@ -2,9 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from burnish.rl.methods import POLICY_METHODS, PolicyMethod
 from burnish.rl.preference_methods import PREFERENCE_METHODS, PreferenceMethod
@@ -22,7 +30,7 @@ _DEFAULT_POLICY_METHOD = "grpo"
 # The key that chooses each kind of reward, and the keys that only that kind reads.
 _KEYS_OF_KIND = {
     "classifier": ("revision", "label", "label_column", "include_prompt"),
-    "function": ("timeout",),
+    "function": ("timeout", "form"),
     "metric": ("pattern",),
     "discriminator": ("learning_rate", "warmup_steps"),
 }
@@ -31,6 +39,10 @@ _KEYS_OF_KIND = {
 def methods_that_read(key: str, methods: Mapping[str, PolicyMethod | PreferenceMethod] = POLICY_METHODS) -> str:
     """Their names in quotes, for the message that refuses the key with another method."""
     return " or ".join(f'"{name}"' for name, method in methods.items() if key in method.keys)
+
+
+def _as_pair(value: object) -> object:
+    return list(value) if isinstance(value, list | tuple) else [value, value]
 
 
 class PolicySettings(Settings):
@@ -48,8 +60,20 @@ class PolicySettings(Settings):
     """The bonus for each nat of entropy."""
     mle_weight: Share = 0.0
     """w in (1 - w) * policy loss + w * likelihood loss on the rows' reference completions."""
-    reduction: Literal["token", "sequence"] | None = None
-    """Whether every sampled token or every completion weighs the same. Default: sequence for self-critical."""
+    reduction: Literal["token", "sequence", "constant"] | None = None
+    """A mean over tokens, over completions, or over all that the limit allows. Default: sequence for self-critical."""
+    standardise: bool = True
+    """Divide a sample's advantage by the deviation of its group's rewards."""
+    drop_cut: bool = False
+    """Give no loss to a completion that ran into a limit. Its reward still counts in the baseline."""
+    epochs: PositiveInt = 1
+    """Passes over each rollout."""
+    minibatches: PositiveInt = 1
+    """The updates in a pass, each with whole groups."""
+    clip: Annotated[list[PositiveFloat], BeforeValidator(_as_pair), Field(min_length=2, max_length=2)] = [0.2, 0.2]
+    """How far below and above 1 a probability ratio may move before it stops paying. One number serves for both."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Whether each token has its own probability ratio, or the geometric mean of those in its completion."""
     discount: Share = 1.0
     """A token's advantage is multiplied by this for each token that follows it."""
     baseline_decay: Decay = 0.9
@@ -63,6 +87,11 @@ class PolicySettings(Settings):
     @property
     def samples_per_prompt(self) -> int:
         return self.group_size or 1
+
+    @property
+    def clips(self) -> bool:
+        """Whether a rollout gives several updates, so that the later ones learn from an earlier policy's samples."""
+        return self.epochs * self.minibatches > 1
 
     @model_validator(mode="before")
     @classmethod
@@ -85,16 +114,22 @@ class PolicySettings(Settings):
         if "kl_target" in idle or not self.kl_weight:
             adapting = methods_that_read("policy.kl_target")
             idle["kl_target"] = f"it needs the method {adapting}, and a kl_weight to start from"
+        if not self.clips:
+            idle = dict.fromkeys(("clip", "ratio"), "it needs policy.epochs or policy.minibatches above 1") | idle
         return idle
 
 
 class PreferenceSettings(Settings):
-    """What is learnt from pairs of a chosen and a rejected completion."""
+    """What is learnt from pairs of a chosen and a rejected completion, or from completions marked good or bad."""
 
     method: PreferenceMethodName = "dpo"
-    """Teach the model to write the chosen one, or to score it higher, for use as a classifier reward."""
+    """Teach the model to write the chosen one, to write good ones, or to score the chosen one higher."""
     beta: PositiveFloat = 0.1
-    """DPO's reward is beta times the log-ratio to the starting model, so a larger one keeps the model closer."""
+    """A reward is beta times the log-ratio to the starting model, so a larger one keeps the model closer."""
+    good_weight: PositiveFloat = 1.0
+    """The factor of a good completion's loss. Raise it where those are few."""
+    bad_weight: PositiveFloat = 1.0
+    """The factor of a bad completion's loss."""
 
     @property
     def entry(self) -> PreferenceMethod:
@@ -134,6 +169,8 @@ class RewardSettings(Settings):
     """Its factor in the sum."""
     timeout: PositiveFloat | None = None
     """Stop the run, saved, if one call of the function takes more seconds than this."""
+    form: Literal["text", "messages"] | None = None
+    """For a function written for TRL: whether its prompts and completions are texts or lists of messages."""
     revision: Text | None = None
     """The branch, tag or commit of the classifier."""
     label: Text | None = None

@@ -39,7 +39,18 @@ _SYMPTOMS = {
     ),
     "ended": _Symptom(
         lambda share: share == 0,
-        "every completion has run into the length limit. If they are meant to end, raise decode.max_new_tokens.",
+        "every completion has run into the length limit. If they are meant to end, raise decode.max_new_tokens, or "
+        "with tools, env.max_turns.",
+    ),
+    "tool_failures": _Symptom(
+        lambda share: share > 0.9,
+        "nearly every tool call has failed. Read the tools' answers in samples.jsonl. If the calls are malformed, "
+        "teach their form with a few conversations first.",
+    ),
+    "tool_calls": _Symptom(
+        lambda calls: calls == 0,
+        "no sample has called a tool, so nothing can teach the model to. Teach the form of a call with a few "
+        "conversations first, or raise decode.max_new_tokens.",
     ),
     "clipped_returns": _Symptom(
         lambda share: share > 0.5,
@@ -75,6 +86,8 @@ class Symptoms:
             self._warn_once("kl", "In evaluation")
 
     def _shows(self, name: str, metrics: Metrics) -> bool:
+        if name == "distinct_pairs" and "tool_calls" in metrics:  # Every call repeats the form of one.
+            return False
         if name == "ended" and not self._meant_to_end:
             return False
         return name in metrics and _SYMPTOMS[name].shows_in(metrics[name])

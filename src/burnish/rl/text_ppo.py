@@ -47,7 +47,8 @@ class PpoLoss:
         model = models[MODEL]
         weights = batch.per_token["weights"]
         hidden = model.body(batch.tokens)
-        total, reported = vocabulary_loss(self.score, model.head(model.body, hidden), weights > 0, batch.per_token)
+        inputs = self.sampling.scorer_inputs(batch)
+        total, reported = vocabulary_loss(self.score, model.head(model.body, hidden), weights > 0, inputs)
         value_errors = self.settings.values.losses(model.critic(hidden), batch.per_token["returns"])
         return {
             "policy_loss": Weighted(total, jnp.sum(weights)),
@@ -56,8 +57,7 @@ class PpoLoss:
         }
 
     def score(self, logits: Array, token: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        sampled_logits = self.sampling.logits(logits, keep=token["targets"])
-        log_probs = log_probability(sampled_logits, token["targets"])
+        log_probs = self.sampling.log_probs(logits, token)
         losses, reported = ppo.clipped_objective(log_probs, token["log_probs"], token["advantages"], self.settings.clip)
         reported["entropy"] = token_entropy(logits / self.sampling.temperature)
         if self.entropy_weight:
@@ -71,22 +71,24 @@ def estimate_advantages(
     models: Models,
     batches: Sequence[Batch],
     rewards: ByToken,
-    lengths: np.ndarray,
+    drawn: Sequence[np.ndarray],
     discount: float,
     kl_weight: float,
 ) -> tuple[ByToken, ByToken, Metrics]:
     """Gives each token's advantage, the return that the value head should learn for it, and the rollout's metrics.
 
-    `batches` hold the completions that have a reward, and `rewards` has a row of NaN for each other.
+    `batches` hold the completions that have a reward, and `rewards` has a row of NaN for each other. `drawn` marks
+    the model's own tokens in each completion. A tool's answer is no action, and no time passes in it.
     """
+    lengths = np.array([is_own.sum() for is_own in drawn])
     within_completion = np.arange(rewards.shape[1]) < lengths[:, None]
     mask = within_completion & ~np.isnan(rewards)
 
     outputs = [_values_and_divergences(loss, models, batch, bool(kl_weight)) for batch in batches]
     measured = np.zeros((*rewards.shape, 3), np.float32)
-    scored = np.flatnonzero(mask[:, 0])
+    scored = np.flatnonzero(mask[:, 0]).tolist()
     for index, with_prompt in zip(scored, unpack_tokens(batches, outputs), strict=True):
-        measured[index, : lengths[index]] = with_prompt[-lengths[index] :]
+        measured[index, : lengths[index]] = with_prompt[-len(drawn[index]) :][drawn[index]]
     values, log_ratios, kl = measured.transpose(2, 0, 1)
 
     penalised = loss.settings.preprocessed(rewards) - kl_weight * log_ratios
@@ -173,8 +175,9 @@ def check_minibatch_size(settings: PpoSettings, rollout_size: int) -> None:
 
 
 def check_unfiltered(sampling: Sampling) -> None:
-    if sampling.top_k or sampling.top_p < 1:
+    if sampling.filters or sampling.repetition_penalty != 1:
         raise BurnishError(
             "PPO's KL penalty is the log-ratio of each sampled token, which top-k and top-p can turn into a bonus. "
-            "Remove decode.top_k and decode.top_p, or choose another policy.method."
+            "Remove decode.top_k, decode.top_p, decode.min_p and decode.repetition_penalty, "
+            "or choose another policy.method."
         )

@@ -26,7 +26,7 @@ from burnish.run.own_weights import export_weights, load_weights
 from burnish.run.trained_model import TrainedModel
 from burnish.training.folder import MODEL_FOLDER, RunFolder
 from burnish.training.loop import Course
-from burnish.training.state import MODEL, Metrics
+from burnish.training.state import MODEL, Evaluation
 from burnish.training.step import Learning, Step
 from burnish.weights import weights_in_role, weights_of, with_weights
 
@@ -107,8 +107,8 @@ class ControlInference:
         self._trained = trained
         self._control = Control(recipe)
 
-    def evaluate(self) -> Metrics:
-        return self._control.evaluate({MODEL: self._load_agent()}).metrics
+    def evaluate(self) -> Evaluation:
+        return self._control.evaluate({MODEL: self._load_agent()})
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
         table = read_table(input, keep_blank_rows=True)

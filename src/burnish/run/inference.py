@@ -45,7 +45,7 @@ from burnish.run.trained_model import TrainedModel, find_trained, in_storage
 from burnish.tasks.task import task_name
 from burnish.training.compilation import keep_compiled_programs
 from burnish.training.folder import RECIPE, RunFolder
-from burnish.training.state import MODEL, REFERENCE, Metrics, Models
+from burnish.training.state import MODEL, REFERENCE, Evaluation, Models
 from burnish.transformer.splitting import check_divides
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ _LAYOUT_OF_ADAPTERS = ("lora.rank", "lora.alpha", "lora.targets", "lora.also_tra
 class Inference(Protocol):
     """What can be done with a model without training it. Its weights are loaded only when one of these is called."""
 
-    def evaluate(self) -> Metrics: ...
+    def evaluate(self) -> Evaluation: ...
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
         """The input and the model are opened at once, and the rows are read as predictions are asked for."""
@@ -291,7 +291,7 @@ class TaskInference:
     base_recipe: Recipe
     """The recipe, with the place where the starting model lies now."""
 
-    def evaluate(self) -> Metrics:
+    def evaluate(self) -> Evaluation:
         setup = self._set_up(self.recipe)
         check_divides(setup.shapes)
         if self.trained is not None and self.recipe.data.eval_share and self.recipe.data.eval is None:
@@ -301,10 +301,11 @@ class TaskInference:
         if dataset is None:
             raise BurnishError("There is nothing to evaluate on. Pass data.eval=FILE, or train with data.eval_share.")
         load_start = cache(partial(self._load_starting_model, setup))
-        models = dict(self._load_models(setup, load_start))
+        models = {name: open_model().load() for name, open_model in setup.task.objective.fixed.items()}
+        models |= self._load_models(setup, load_start)
         if setup.task.objective.evaluates_with_reference:
             models[REFERENCE] = load_start()
-        return setup.evaluate(models, dataset).metrics
+        return setup.evaluate(models, dataset)
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
         recipe = self.recipe

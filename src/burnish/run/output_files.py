@@ -15,7 +15,7 @@ from burnish.data.tokenizer import TOKENIZER_FILES
 from burnish.disk import local_path
 from burnish.errors import BurnishError
 from burnish.hub import CONFIG, is_in_hub_cache
-from burnish.recipe.keys import Keys, path_in
+from burnish.recipe.keys import Keys, paths_in
 from burnish.recipe.reading import Overrides, Source, named_paths
 from burnish.training.files import MANIFEST
 from burnish.training.folder import RunFolder
@@ -69,8 +69,7 @@ def check_output_folder(folder: str | os.PathLike[str], what: str) -> Path:
 
 def paths_read(keys: Keys) -> list[Path]:
     """The files, globs and folders that a run with these settings reads."""
-    paths = [path_in(key, value) for key, value in keys.items() if key != "out"]
-    return [path for path in paths if path]
+    return [path for key, value in keys.items() if key != "out" for path in paths_in(key, value)]
 
 
 def files_named_by(path: Path) -> Iterator[Path]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.errors import BurnishError, brief, listing
-from burnish.recipe.keys import Keys, path_in
+from burnish.recipe.keys import Keys, function_names, paths_in
 from burnish.recipe.schema import Recipe
 from burnish.recipe.validation import validate
 from burnish.run.base_model import open_base
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 # These change what is logged, kept or waited for, or how the arithmetic is split or rounded, but not what is learnt.
 _MAY_CHANGE = re.compile(
     r"mesh\..*|out|format|data\.cache|search\..*|(.*\.)?optimizer\.skip_norm|checkpoint\..*|lora\.merge"
-    r"|eval\.(batch_size|at_start)|reward\.\d+\.timeout"
+    r"|eval\.(batch_size|at_start)|(reward\.\d+|env)\.timeout"
     r"|train\.(steps|epochs|env_steps|log_every|eval_every|histogram_every|patience|max_skipped"
     r"|micro_batch_tokens|memory_gib|remat|precision)"
 )
@@ -39,10 +39,10 @@ def changed_code(folder: RunFolder, stored: Keys, asked: Keys, digests: Mapping[
     stored_digests = folder.manifest()["contents"]
     keys = []
     for key, digest in digests.items():
-        path = path_in(key, asked.get(key))
-        if path is None or path.suffix != ".py" or stored_digests.get(key, digest) == digest:
+        names_code = any(path.suffix == ".py" for path in paths_in(key, asked.get(key)))
+        if not names_code or stored_digests.get(key, digest) == digest:
             continue
-        if stored[key].rpartition(":")[2] == asked[key].rpartition(":")[2]:
+        if function_names(stored[key]) == function_names(asked[key]):
             keys.append(key)
     return keys
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,11 +48,13 @@ from burnish.tasks.table import kind_of
 from burnish.tasks.task import Task, TaskKind
 from burnish.training.state import MODEL, REFERENCE, Evaluation, Models
 from burnish.training.step import Learning
+from burnish.transformer.splitting import check_divides
 from burnish.weights import changing_weights, initialised, with_weights
 
 _MICRO_BATCH_TOKENS_ON_CPU = 2048
 _MICRO_BATCH_TOKENS_ON_ACCELERATOR = 8192
 _USUAL_NEW_TOKENS = 64
+_USUAL_TOKENS_OF_AN_EPISODE = 256
 
 
 @dataclass(frozen=True)
@@ -177,10 +180,11 @@ class Setup:
     def fixed_models(self, load: Callable[[Pretrained], Model]) -> Models:
         """The models that a run reads and never trains. `load` gives a model with its weights, or with their shapes."""
         objective = self.task.objective
+        models: dict[str, Any] = {name: load(open_model()) for name, open_model in objective.fixed.items()}
         in_evaluation = objective.evaluates_with_reference and self.recipe.evaluates
         if objective.trains_with_reference or in_evaluation:
-            return {REFERENCE: reference_for(self.pretrained, load)}
-        return {}
+            models[REFERENCE] = reference_for(self.pretrained, load)
+        return models
 
     def learnings(self, steps: int, optimizer: optax.GradientTransformation | None = None) -> Mapping[str, Learning]:
         """A learner for the model, and one for each companion. `optimizer` is the user's own, for the model."""
@@ -210,6 +214,7 @@ class Setup:
         """Refuses settings that would do for evaluation or prediction, but not for training."""
         if check := _task_kind(self.recipe).check_training:
             check(self.recipe, self.pretrained)
+        check_divides({name: open_model().shapes for name, open_model in self.task.objective.fixed.items()})
         self._check_storage_applies()
         warn_if_it_cannot_stop(self.pretrained)
         self.fetch_description()
@@ -359,7 +364,8 @@ def _with_model_defaults(recipe: Recipe, pretrained: Pretrained) -> Recipe:
         source.with_unset(name=_source_name(source.train, index)) for index, source in enumerate(recipe.data.source)
     ]
     budget = _MICRO_BATCH_TOKENS_ON_CPU if on_cpu() else _MICRO_BATCH_TOKENS_ON_ACCELERATOR
-    new_tokens = max(1, min(_USUAL_NEW_TOKENS, max_length // 2))
+    usual_new_tokens = _USUAL_TOKENS_OF_AN_EPISODE if recipe.env.has_tools else _USUAL_NEW_TOKENS
+    new_tokens = max(1, min(usual_new_tokens, max_length // 2))
 
     named = pretrained.checkpoint if pretrained.adapter is None else pretrained.adapter.checkpoint
     recipe = recipe.with_keys("model", revision=named.commit or recipe.model.revision)

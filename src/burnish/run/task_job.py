@@ -68,7 +68,7 @@ def build_task_training(
     budget_was_chosen = recipe.train.micro_batch_tokens is not None
     recipe = with_common_precision(recipe)
     with hosts.each_alone():
-        setup = replace(set_up(_with_pinned_rewards(recipe), inputs, resuming=resuming), stored_split=stored_split)
+        setup = replace(set_up(_with_pinned_models(recipe), inputs, resuming=resuming), stored_split=stored_split)
         setup.check_training()
         exports.check_result(setup)
         exports.warn_if_no_room(setup)
@@ -180,7 +180,7 @@ class TaskJob:
             turn = step
         records = self._records(index, turn)
         key = fold(recipe.seed, "update", step)
-        return index, Draw(records, self._buckets_of(index), key, self.sources[index].records)
+        return index, Draw(records, self._buckets_of(index), key, self.sources[index].records, self._steps)
 
     def _records(self, index: int, turn: int) -> list[Record]:
         """The records that a source gives after it has given those of `turn` steps."""
@@ -292,8 +292,12 @@ def _weight_masks(recipe: Recipe, learner: Learner) -> dict[int, frozenset[str]]
     }
 
 
-def _with_pinned_rewards(recipe: Recipe) -> Recipe:
-    """Holds each Hub classifier at the commit that its name stands for now, so that a resumed run gets the same."""
+def _with_pinned_models(recipe: Recipe) -> Recipe:
+    """Holds a Hub teacher or classifier at the commit that its name stands for now, so a resumed run gets the same."""
+    if recipe.teacher.name is not None:
+        recipe = recipe.with_keys(
+            "teacher", revision=open_checkpoint(recipe.teacher.name, recipe.teacher.revision).commit
+        )
     rewards = []
     for reward in recipe.reward:
         if reward.classifier:

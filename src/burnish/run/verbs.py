@@ -19,6 +19,7 @@ import optax
 from burnish.disk import PARTIAL_NAME, partial_path
 from burnish.errors import BurnishError, brief, listing
 from burnish.hub import CONFIG
+from burnish.mesh import hosts
 from burnish.mesh.cluster import working
 from burnish.mesh.layout import Layout, using
 from burnish.models.tensors import Dtype
@@ -35,7 +36,9 @@ from burnish.run.recipe_request import RecipeRequest
 from burnish.training.allocator import reusing_memory
 from burnish.training.compilation import keep_compiled_programs
 from burnish.training.events import Callback
+from burnish.training.files import write_lines
 from burnish.training.folder import REPORT, RunFolder
+from burnish.training.logs import json_line
 from burnish.training.state import Metrics
 
 logger = logging.getLogger(__name__)
@@ -120,11 +123,21 @@ def detailed_plan(source: Source, overrides: Overrides = (), examples: Path | No
         return plan_control(recipe) if recipe.is_control else plan_task(recipe, inputs, examples)
 
 
-def evaluate(recipe: Source = None, overrides: Overrides = ()) -> Metrics:
-    """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment."""
+def evaluate(recipe: Source = None, overrides: Overrides = (), *, samples: PathLike | None = None) -> Metrics:
+    """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment.
+
+    With `samples`, it writes each text or episode that it generates to that file, as a line of JSON.
+    """
+    if samples is not None:
+        check_output(Path(samples), "--samples", recipe, overrides)
     model, layout = open_for_inference(recipe, overrides)
     with working(layout), advising_on_memory():
-        return model.evaluate()
+        evaluation = model.evaluate()
+    if samples is not None:
+        if not evaluation.samples:
+            logger.warning("This evaluation has no samples, so %s is empty.", samples)
+        hosts.on_first(write_lines)(map(json_line, evaluation.samples), Path(samples))
+    return evaluation.metrics
 
 
 def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> Iterator[dict[str, Any]]:

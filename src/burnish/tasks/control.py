@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.models.settings import ModelSettings
+from burnish.rl.env_settings import KEYS_OF_TOOLS
 from burnish.rl.settings import PolicySettings
 from burnish.tasks.task import EnvironmentKind
 
@@ -23,7 +24,7 @@ CONTROL = EnvironmentKind(
     keys=("env", "agent", "train.env_steps", "eval.episodes", "policy", "ppo"),
     unused=(
         *(f"model.{key}" for key in ModelSettings.model_fields if key != "name"),
-        *("lora", "data", "mesh", "train.memory_gib", "eval.batch_size"),
+        *("lora", "data", "mesh", "train.memory_gib", "eval.batch_size", *KEYS_OF_TOOLS),
         *(f"train.{key}" for key in ("steps", "epochs", "batch_size", "micro_batch_tokens", "precision", "remat")),
         *(f"policy.{key}" for key in PolicySettings.model_fields if key not in ("discount", "entropy_weight")),
     ),

@@ -25,10 +25,16 @@ def row_keys(seed: int, start: int, rows: int, samples: int = 1) -> np.ndarray:
     return fold(seed, "rows", places[:, None], np.arange(samples)[None, :])
 
 
+def finish_of(ended: bool) -> str:
+    return "stop" if ended else "length"
+
+
 class Completion(NamedTuple):
     text: str
     ended: bool
     """False if it ran into `max_new_tokens`."""
+    opened: str = ""
+    """The tag with which a thought was begun for the model, if `text` never ends it."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,10 @@ class Completer:
         # A short last batch is padded to the size of the earlier ones, so that it needs no compilation of its own.
         capacity = self.settings.eval.batch_size if start > 0 else None
         generation = self.decoder(model, prompts, keys, capacity=capacity)
-        texts = self.prompting.tokenizer.decode_completions(generation.completions())
-        return [Completion(text, bool(ended)) for text, ended in zip(texts, generation.ended, strict=True)]
+        all_ids = generation.completions()
+        texts = self.prompting.texts_of(all_ids, self.decoder)
+        opened = map(self.prompting.thought_opened, prompts, all_ids)
+        return list(map(Completion, texts, generation.ended.tolist(), opened))
 
     def predict(
         self, model: Model, batches: Iterable[Sequence[Row]], columns: Columns, tally: Tally
@@ -66,8 +74,8 @@ class Completer:
             for row, prompt in zip(rows, prompts, strict=True):
                 # Every row needs its prediction, so a long one is only counted or refused.
                 keep_long_row(row, len(prompt), room, self.settings.data, tally)
-            for text, ended in self.complete(model, prompts, start):
-                yield {"completion": text, "finish": "stop" if ended else "length"}
+            for completion in self.complete(model, prompts, start):
+                yield {"completion": completion.text, "finish": finish_of(completion.ended)}
             start += len(rows)
 
     def as_predictor(self) -> Predictor:

@@ -4,122 +4,196 @@ The method gives the advantages and the loss. This file makes examples of the sa
 its tokens, packs them into micro-batches, and adds the likelihood of the references where policy.mle_weight asks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from burnish.data.dataset import Record, chunks
-from burnish.data.packing import Batch, Example, LengthBuckets, pack, sharing
+from burnish.data.dataset import Record
+from burnish.data.packing import Batch, Example, pack, sharing
 from burnish.data.tokenizer import Ids
+from burnish.models.model import Model
+from burnish.rl.episode import Episode
 from burnish.rl.methods import Experience, MethodConfig, baseline_metrics
+from burnish.rl.policy_loss import scored_log_probs
 from burnish.rl.rollout import ByToken, Rollout
 from burnish.tasks.continuation import likelihood
 from burnish.tasks.prompting import Prompting
 from burnish.tasks.task import Draw
-from burnish.training.state import Loss, Round, State, Update
+from burnish.training.state import MODEL, Loss, Round, State, Update
+from burnish.weights import Flat, changed
 
-# The samples that share a prompt have at most this many tokens together, or as many as the prompt if that is more.
+# The samples that share a prompt have at most this many tokens together, or twice the prompt's if that is more.
 # More would make rows so wide that attention costs more than the sharing saves.
 _SHARED_TOKENS = 192
+
+
+class _Sample(NamedTuple):
+    group: int
+    """The index of its record."""
+    prompt: Ids
+    example: Example
+    is_left_out: bool = False
+    """Whether it was cut, and policy.drop_cut gives it no loss."""
+
+
+def episode_example(
+    prompting: Prompting, episode: Episode, by_sequence: bool = False, **per_own_token: np.ndarray | float
+) -> Example:
+    """Only the tokens that the model chose have weights. With `by_sequence`, those add up to 1."""
+    weights = prompting.chosen_tokens(episode.ids) * episode.drawn
+    if by_sequence:
+        weights /= max(1, weights.sum())
+    per_token = {name: np.zeros(len(episode.ids)) for name in per_own_token}
+    for name, values in per_own_token.items():
+        per_token[name][episode.drawn] = values
+    return prompting.example(episode.prompt.ids, episode.ids, weights, **per_token)
 
 
 class PolicyUpdates:
     def __init__(self, config: MethodConfig, prompting: Prompting) -> None:
         self._config = config
+        self._policy = config.policy
         self._prompting = prompting
         self._method = config.policy.entry
         self._loss = self._method.loss(config)
         self._group_size = config.policy.samples_per_prompt
-        # An encoder reads the prompt apart from the completions, and minibatches part a group.
+        # An encoder reads the prompt apart from the completions, and a method's own minibatches part a group.
         can_share = not prompting.has_encoder and self._method.minibatches is None
         self._most_sharers = self._group_size if can_share else 1
 
     def round(self, state: State, draw: Draw, rollout: Rollout) -> Round:
         """The rollout has the samples of each drawn record, and its greedy completion if the method decodes one."""
         method = self._method
-        pairs = rollout.first_samples(self._group_size).id_pairs()
+        episodes = rollout.first_samples(self._group_size).episodes
 
         def pack_samples(per_token: Mapping[str, ByToken]) -> list[Batch]:
-            return pack(list(self._examples(pairs, per_token).values()), draw.buckets)
+            examples = [sample.example for sample in self._samples(episodes, per_token)]
+            return pack(examples, draw.buckets.holding(examples))
 
         experience = Experience(rollout=rollout, carry=state.carry, models=state.models, pack=pack_samples)
         estimates = method.advantages(self._config, experience)
-        examples = self._examples(pairs, estimates.per_token)
+        samples = self._samples(episodes, estimates.per_token)
 
         if method.minibatches is None:
-            updates = [self._update(self._share_prompts(examples, draw.records), draw.records, draw.buckets)]
+            updates = self._epochs(state.models[MODEL], samples, draw)
         else:
-            minibatches = method.minibatches(self._config.ppo, np.array(list(examples), int), draw.key)
-            updates = [self._minibatch_update(examples, indices, draw) for indices in minibatches]
+            minibatches = method.minibatches(self._config.ppo, np.arange(len(samples)), draw.key)
+            updates = [self._minibatch_update([samples[index] for index in indices], draw) for indices in minibatches]
         return Round(updates, estimates.carry, estimates.metrics | baseline_metrics(method, rollout.rewards))
 
     def pack_longest(self, draw: Draw) -> list[Update]:
         """One update as it would be if every sample ran to the limit. Only its shapes mean anything."""
-        max_new_tokens = self._config.max_new_tokens
-        longest = np.zeros(max_new_tokens, np.int32)
-        pairs = [(record["prompt"], longest) for record in draw.records for _ in range(self._group_size)]
-        zeros = np.zeros((len(pairs), max_new_tokens))
-        examples = self._examples(pairs, {"advantages": zeros, "returns": zeros, "log_probs": zeros})
-        minibatch = self._share_prompts(examples, draw.records)[: self._config.ppo.minibatch_size]
-        return [self._update(minibatch, draw.records, draw.buckets)]
+        longest = np.zeros(self._config.max_new_tokens, np.int32)
+        groups = self._dealt_groups(draw)[0]
+        samples = []
+        for group in groups:
+            prompt = draw.records[group]["prompt"]
+            example = self._prompting.example(prompt, longest, advantages=0.0, returns=0.0, log_probs=0.0)
+            samples += [_Sample(group, prompt, example)] * self._group_size
+        return [self._update(samples[: self._config.ppo.minibatch_size], groups, draw)]
 
     def packed_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        """A record's length allows for one sample. Each further one that shares its prompt adds its own tokens."""
-        max_new_tokens = self._config.max_new_tokens
-        sharers = self._sharers(lengths - max_new_tokens)
-        return lengths + (sharers - 1) * max_new_tokens
+        """A record's length allows for one sample. Further ones that share its prompt add their own tokens."""
+        shared_lengths = lengths - self._config.max_new_tokens
+        return shared_lengths + self._room_for_sharers(shared_lengths)
 
-    def _examples(self, pairs: Sequence[tuple[Ids, Ids]], per_token: Mapping[str, ByToken]) -> dict[int, Example]:
-        """By its index in the rollout, an example for each sample whose arrays are not NaN."""
-        examples = {}
-        for index, (prompt, completion) in enumerate(pairs):
-            arrays = {name: values[index, : len(completion)] for name, values in per_token.items()}
+    def _samples(self, episodes: Sequence[Episode], per_token: Mapping[str, ByToken]) -> list[_Sample]:
+        """One for each episode whose arrays are not NaN."""
+        samples = []
+        for index, episode in enumerate(episodes):
+            arrays = {name: values[index, : len(episode.own_ids)] for name, values in per_token.items()}
             if any(np.isnan(array[0]) for array in arrays.values()):
                 continue
-            weights = self._prompting.chosen_tokens(completion)
-            if self._config.policy.reduction == "sequence":
-                weights /= max(1, weights.sum())
-            examples[index] = self._prompting.example(prompt, completion, weights, **arrays)
-        return examples
+            example = episode_example(self._prompting, episode, self._policy.reduction == "sequence", **arrays)
+            is_left_out = self._policy.drop_cut and not episode.ended
+            samples.append(_Sample(index // self._group_size, episode.prompt.ids, example, is_left_out))
+        return samples
 
-    def _share_prompts(self, examples: Mapping[int, Example], records: Sequence[Record]) -> list[Example]:
-        """Joins the samples of one prompt, so that the model reads the prompt once for several of them."""
-        if self._most_sharers == 1:
-            return list(examples.values())
-        joined = []
-        for group, indices in groupby(examples, key=lambda index: index // self._group_size):
-            # The prompt's last token predicts a target, so each sample has its own.
-            shared_length = len(records[group]["prompt"]) - 1
-            samples = [examples[index] for index in indices]
-            for sharers in chunks(samples, self._sharers(shared_length)):
-                joined.append(sharing(sharers, shared_length))
-        return joined
+    # From samples to updates
 
-    def _sharers(self, shared_length: Any) -> Any:
-        """How many samples share one reading of a prompt of this length, or of each in an array of lengths."""
-        room = np.maximum(shared_length, _SHARED_TOKENS)
-        return np.clip(room // self._config.max_new_tokens, 1, self._most_sharers)
+    def _epochs(self, model: Model, samples: Sequence[_Sample], draw: Draw) -> list[Update]:
+        updates = []
+        for groups in self._dealt_groups(draw):
+            update = self._update([sample for sample in samples if sample.group in groups], groups, draw)
+            if self._policy.clips:
+                update = self._with_old_log_probs(update, Flat.of(model))
+            updates.append(update)
+        return updates * self._policy.epochs
 
-    def _minibatch_update(self, examples: Mapping[int, Example], indices: np.ndarray, draw: Draw) -> Update:
-        records = [draw.records[group] for group in np.unique(indices // self._group_size)]
-        return self._update([examples[index] for index in indices], records, draw.buckets)
+    def _dealt_groups(self, draw: Draw) -> list[list[int]]:
+        """The groups of each minibatch. The short last round of an epoch may have too few for all."""
+        dealt = np.array_split(np.arange(len(draw.records)), self._policy.minibatches)
+        return [groups.tolist() for groups in dealt if len(groups) > 0]
 
-    def _update(self, examples: Sequence[Example], records: Sequence[Record], buckets: LengthBuckets) -> Update:
-        """(1 - w) * the method's loss on the examples + w * the likelihood loss on the records' references."""
-        mle_weight = self._config.policy.mle_weight
+    def _with_old_log_probs(self, update: Update, model: Flat) -> Update:
+        """They are scored as the loss will score them, so that each ratio of a round's first update is exactly 1."""
+        batches = []
+        for loss, batch in update.batches:
+            if loss is self._loss:
+                log_probs = np.asarray(scored_log_probs(self._config.sampling, model, batch))
+                batch = changed(batch, per_token=batch.per_token | {"log_probs": log_probs})
+            batches.append((loss, batch))
+        return replace(update, batches=batches)
+
+    def _minibatch_update(self, samples: Sequence[_Sample], draw: Draw) -> Update:
+        return self._update(samples, sorted({sample.group for sample in samples}), draw)
+
+    def _update(self, samples: Sequence[_Sample], groups: Sequence[int], draw: Draw) -> Update:
+        """(1 - w) * the method's loss on the samples + w * the likelihood loss on their groups' references."""
+        mle_weight = self._policy.mle_weight
         batches: list[tuple[Loss, Any]] = []
         if mle_weight < 1:
+            examples = list(self._share_prompts([sample for sample in samples if not sample.is_left_out]))
             # An example has a segment for its shared prompt, and one for each sample.
-            segmented = replace(buckets, segments=self._most_sharers + 1)
+            segmented = replace(draw.buckets.holding(examples), segments=self._most_sharers + 1)
             batches += [(self._loss, batch) for batch in pack(examples, segmented)]
         if mle_weight > 0:
+            records: list[Record] = [draw.records[group] for group in groups]
             references = [self._prompting.example(record["prompt"], record["reference"]) for record in records]
-            batches += [(likelihood, batch) for batch in pack(references, buckets)]
+            batches += [(likelihood, batch) for batch in pack(references, draw.buckets)]
 
-        coefficients = {"policy_loss": 1 - mle_weight, "likelihood_loss": mle_weight}
+        coefficients = {"policy_loss": (1 - mle_weight) * self._normaliser(samples), "likelihood_loss": mle_weight}
         if self._method.has_value_head:
             coefficients["value_loss"] = (1 - mle_weight) * self._config.ppo.value_weight
         return Update(batches, coefficients)
+
+    def _normaliser(self, samples: Sequence[_Sample]) -> float:
+        """The step divides the loss by its tokens' weights. This factor makes that the reduction's own divisor.
+
+        A sample that is left out still counts among the completions, as it does in TRL.
+        """
+        kept = [sample.example for sample in samples if not sample.is_left_out]
+        if self._policy.reduction == "token" or not kept:
+            return 1.0
+        if self._policy.reduction == "sequence":
+            return len(kept) / len(samples)
+        token_count = sum(float(example.per_token["weights"].sum()) for example in kept)
+        return token_count / (len(samples) * self._config.max_new_tokens)
+
+    # Sharing prompts
+
+    def _share_prompts(self, samples: Sequence[_Sample]) -> Iterator[Example]:
+        """Joins the samples of one prompt, so that the model reads the prompt once for several of them."""
+        if self._most_sharers == 1:
+            yield from (sample.example for sample in samples)
+            return
+        # An environment may have told the samples of one group different things.
+        for _, alike in groupby(samples, key=lambda sample: (sample.group, sample.prompt.tobytes())):
+            first, *others = alike
+            shared_length = len(first.prompt) - 1  # The prompt's last token predicts a target, so each has its own.
+            room = self._room_for_sharers(shared_length)
+            sharers = [first.example]
+            for sample in others:
+                if sum(len(example.ids) - shared_length for example in [*sharers, sample.example]) > room:
+                    yield sharing(sharers, shared_length)
+                    sharers = []
+                sharers.append(sample.example)
+            yield sharing(sharers, shared_length)
+
+    def _room_for_sharers(self, shared_length: Any) -> Any:
+        """The tokens that may follow one reading of a prompt of this length, or of each in an array of lengths."""
+        longest = self._config.max_new_tokens
+        return np.clip(np.maximum(2 * shared_length, _SHARED_TOKENS), longest, self._most_sharers * longest)

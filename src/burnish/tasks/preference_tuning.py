@@ -1,7 +1,8 @@
 """The task `preference-tuning`: learning from pairs of a chosen and a rejected completion.
 
 The method's entry in `rl/preference_methods.py` gives the loss, and says whether the model writes completions, as in
-DPO, or scores them, as a reward model does. That decides the `PairFormat` in which the model reads a pair.
+DPO, or scores them, as a reward model does. That decides the `PairFormat` in which the model reads a pair. A method
+that needs no pairs, as KTO, has its parts in `labelled_completions.py`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,7 @@ from burnish.models.model import HeadKind, Model
 from burnish.rl.classifier_reward import READS_PROMPT, join_prompt, text_examples, text_logits
 from burnish.rl.preference_methods import PREFERENCE_LOSS
 from burnish.tasks.generating import Completer
+from burnish.tasks.labelled_completions import LABELLED_FORMS, LabelledCompletions, LabelledReader
 from burnish.tasks.labels import has_trained_head, with_outputs
 from burnish.tasks.prompting import PROMPT_KEYS, Prompting, interpret_prompts, with_chat_noted
 from burnish.tasks.scoring import with_padding
@@ -250,6 +252,30 @@ def _reward_predictor(settings: TaskSettings, scored: ScoredTexts) -> Predictor:
 
 
 def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
+    method = settings.preference.entry
+    task = _of_pairs(settings, pretrained) if method.paired else _of_labelled_completions(settings, pretrained)
+    needs_copy = method.reads_reference and not pretrained.is_own_reference
+    objective = replace(task.objective, trains_with_reference=needs_copy, evaluates_with_reference=needs_copy)
+    return replace(task, objective=objective)
+
+
+def _of_labelled_completions(settings: TaskSettings, pretrained: Pretrained) -> Task:
+    method = settings.preference.entry
+    prompting = Prompting(settings.data, pretrained)
+    labelled = LabelledCompletions(
+        prompting=prompting, loss=method.loss(settings.preference), eval_loss=method.eval_loss(settings.preference)
+    )
+    return Task(
+        reader=LabelledReader(prompting),
+        objective=TaskObjective(
+            rows_per_update=settings.train.batch_size, prepare=labelled.prepare, pack=labelled.pack
+        ),
+        evaluate=labelled.evaluate,
+        predictor=Completer(settings, prompting, prompting.decoder(settings.decode)).as_predictor(),
+    )
+
+
+def _of_pairs(settings: TaskSettings, pretrained: Pretrained) -> Task:
     assert settings.data.max_length is not None
     method = settings.preference.entry
     pairs: PairFormat
@@ -262,13 +288,8 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
         pairs = ScoredTexts(pretrained, settings.data, settings.data.max_length)
         predictor = _reward_predictor(settings, pairs)
 
-    needs_copy = method.reads_reference and not pretrained.is_own_reference
-    objective = TaskObjective(
-        rows_per_update=settings.train.batch_size,
-        pack=partial(_pack_update, pairs, method.loss(settings.preference)),
-        trains_with_reference=needs_copy,
-        evaluates_with_reference=needs_copy,
-    )
+    pack_update = partial(_pack_update, pairs, method.loss(settings.preference))
+    objective = TaskObjective(rows_per_update=settings.train.batch_size, pack=pack_update)
     evaluate = partial(_evaluate, pairs, method.eval_loss(settings.preference))
     reader = PairReader(pairs, settings.data.literal)
     return Task(reader=reader, objective=objective, evaluate=evaluate, predictor=predictor)
@@ -287,7 +308,7 @@ def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained)
 
 
 def _configure(settings: TaskSettings, pretrained: Pretrained, training_columns: TrainingColumns) -> Pretrained:
-    sources = training_columns(_TRAINING_FORMS)
+    sources = training_columns(_TRAINING_FORMS if settings.preference.entry.paired else LABELLED_FORMS)
     if not settings.preference.entry.generates:
         return _as_reward_model(settings, pretrained, will_train=bool(sources))
     return with_chat_noted(settings.data, pretrained, sources)
@@ -302,12 +323,20 @@ def _as_reward_model(settings: TaskSettings, pretrained: Pretrained, will_train:
     return with_padding(scoring.configured({READS_PROMPT: True, TRAINED_ON_ROLES: None}))
 
 
+def _check_training(settings: TaskSettings, pretrained: Pretrained) -> None:
+    if not settings.preference.entry.paired and settings.train.batch_size < 2:
+        raise BurnishError(
+            f"{settings.preference.method} measures each prompt against another row's completion, so "
+            "train.batch_size must be at least 2."
+        )
+
+
 def _head(settings: TaskSettings) -> HeadKind:
     return "generation" if settings.preference.entry.generates else "sequence"
 
 
 PREFERENCE_TUNING = TaskKind(
-    summary="Teach a model to prefer the chosen completion of each pair.",
+    summary="Teach a model to prefer the chosen completion of each pair, or those marked good.",
     metric="accuracy",
     head=_head,
     roles=("prompt", *_SIDES),
@@ -317,4 +346,5 @@ PREFERENCE_TUNING = TaskKind(
     build=_build,
     interpret=_interpret,
     configure=_configure,
+    check_training=_check_training,
 )

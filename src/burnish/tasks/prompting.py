@@ -20,7 +20,16 @@ from jaxtyping import ArrayLike
 from burnish.data.chat_encoding import ChatEncoder, RenderedPrompt
 from burnish.data.chat_turns import NotWritten
 from burnish.data.columns import Columns, Form
-from burnish.data.conversation import Answer, Conversation, Prompt, Remarks, text_of, weight_of
+from burnish.data.conversation import (
+    Answer,
+    Conversation,
+    Message,
+    Prompt,
+    Remarks,
+    as_conversation,
+    text_of,
+    weight_of,
+)
 from burnish.data.exchanges import (
     BESIDE_MESSAGES,
     BESIDE_PROMPT,
@@ -31,7 +40,8 @@ from burnish.data.exchanges import (
 from burnish.data.packing import Example
 from burnish.data.settings import DataSettings
 from burnish.data.table import Row, Tally
-from burnish.data.tokenizer import Ids
+from burnish.data.thoughts import tag_left_open
+from burnish.data.tokenizer import Ids, Tokenizer
 from burnish.decoding.generate import Decoder
 from burnish.decoding.generation_config import GenerationConfig
 from burnish.decoding.settings import DecodeSettings
@@ -51,6 +61,8 @@ PROMPT_FORMS = (Form(("prompt",), BESIDE_PROMPT), Form(("messages",), BESIDE_MES
 
 TRAINED_ON_MESSAGES = "trained_on_messages"
 """An entry of the model's config. Such a model gets plain prompts through its chat template too."""
+
+_TOKENS_OF_A_TAG = 24
 
 Rendered = TypeVar("Rendered")
 
@@ -106,6 +118,16 @@ def _chats(data: DataSettings, pretrained: Pretrained) -> bool:
     return _asks_for_chat(data) or pretrained.config.get(TRAINED_ON_MESSAGES, False)
 
 
+def _offering(tools: Sequence[Message], prompt: Prompt, remarks: Remarks) -> Conversation:
+    if isinstance(prompt, str):
+        return replace(as_conversation(prompt), tools=tools, plain_prompt=prompt)
+    if prompt.tools and list(prompt.tools) != list(tools):
+        remarks.warn(
+            "with tools of their own", "The model is shown those of [env] instead, since only they can be run."
+        )
+    return replace(prompt, tools=tools)
+
+
 def _render_all(render: Callable[..., Rendered], calls: Iterable[tuple[Any, ...]]) -> list[Rendered]:
     """Calls `render` with each tuple of arguments. A refusal waits for the end, to say how many rows it concerns."""
     rendered = []
@@ -140,7 +162,7 @@ class Prompting:
         self.chat = _chats(data, pretrained)
         """Whether plain prompts go through the chat template. Messages always do."""
         if self.chat:
-            self._check_can_chat("data.chat and data.system need")
+            self._check_can_chat("Tools, data.chat and data.system need")
 
     @property
     def cache_key(self) -> Any:
@@ -149,16 +171,19 @@ class Prompting:
 
     def decoder(self, settings: DecodeSettings) -> Decoder:
         """It starts and ends completions as this model's are."""
-        return Decoder.of(settings, self.tokenizer.end_ids, self._generation_config)
+        return Decoder.of(settings, self.tokenizer, self._generation_config)
 
     # Reading rows
 
     def readers(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[ExchangeReader]:
         return [ExchangeReader(row, columns, tally, self.data.literal) for row in rows]
 
-    def prompts(self, readers: Sequence[ExchangeReader]) -> list[EncodedPrompt]:
+    def prompts(self, readers: Sequence[ExchangeReader], tools: Sequence[Message] = ()) -> list[EncodedPrompt]:
         """A prompt for each row. That of a conversation stops before the assistant's turn, if one is last."""
-        return self.encode_prompts([(reader.prompt(), reader.remarks) for reader in readers])
+        asked = [(reader.prompt(), reader.remarks) for reader in readers]
+        if tools:
+            asked = [(_offering(tools, prompt, remarks), remarks) for prompt, remarks in asked]
+        return self.encode_prompts(asked)
 
     def turns(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[list[Turn]]:
         """All that each row teaches: each of its completions, or each of the assistant's turns, with its prompt."""
@@ -234,12 +259,17 @@ class Prompting:
         return self.tokenizer.encode_completions(texts)
 
     @cached_property
-    def _chat_encoder(self) -> ChatEncoder:
+    def chat_tokenizer(self) -> Tokenizer:
+        """Its template takes today to be the run's own date."""
         tokenizer = self.tokenizer
         if tokenizer.template is not None and self.data.template_date is not None:
             today = date.fromisoformat(self.data.template_date)
             tokenizer = tokenizer.with_template(tokenizer.template.on_day(today))
-        return ChatEncoder(tokenizer, self.data.system)
+        return tokenizer
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.chat_tokenizer, self.data.system)
 
     def _check_can_chat(self, subject: str) -> None:
         if self.has_encoder:
@@ -252,6 +282,15 @@ class Prompting:
             f"{subject} a causal model with a chat template, but {self._model_name} {fault}, and write the "
             "format with data.templates.prompt."
         )
+
+    # From ids to texts
+
+    def texts_of(self, completions: Sequence[Ids], decoder: Decoder) -> list[str]:
+        return [decoder.stop.cut(text) for text in self.tokenizer.decode_completions(completions)]
+
+    def thought_opened(self, prompt: Ids, completion: Ids) -> str:
+        """The tag that must go before a completion's text, to show that all of it is an unfinished thought."""
+        return tag_left_open(self.tokenizer.spell(prompt[-_TOKENS_OF_A_TAG:]), self.tokenizer.spell(completion))
 
     # Lengths. In a causal model, prompt and completion share data.max_length. Behind an encoder, each has all of it.
 

@@ -3,16 +3,17 @@
 `TaskSettings` gathers the tables that other folders define, and those here, which only tasks read.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from burnish.data.settings import DataSettings
 from burnish.decoding.settings import DecodeSettings
 from burnish.models.settings import LoraSettings, ModelSettings
+from burnish.rl.env_settings import EnvSettings
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.rl.settings import PolicySettings, PreferenceSettings, RewardSettings
-from burnish.settings import Decay, Settings, Text, Texts
+from burnish.settings import Decay, Settings, Share, Text, Texts
 from burnish.tasks.retrieval.settings import RetrievalSettings, SearchSettings
 from burnish.training.settings import TrainSettings
 
@@ -77,21 +78,19 @@ class MaskingSettings(Settings):
     """Also guess whether a text's second half is its own ("next"), or whether its halves were swapped ("order")."""
 
 
-class EnvSettings(Settings):
-    """The environment, and how much of it a round sees."""
+class TeacherSettings(Settings):
+    """The model that a student learns from, and on which tokens."""
 
     name: Text | None = None
-    """A Gymnasium id, or a Python function that returns an environment, as "file.py:name"."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for gymnasium.make, such as max_episode_steps, or for the function."""
-    count: PositiveInt = 8
-    """Copies of the environment that step together."""
-    rollout_steps: PositiveInt = 256
-    """The steps that each copy takes between one round of updates and the next."""
-
-    @property
-    def rollout_size(self) -> int:
-        return self.count * self.rollout_steps
+    """A Hub id or a folder. It must have the student's vocabulary."""
+    revision: Text | None = None
+    """Its branch, tag or commit."""
+    sampled_share: Share = 0.0
+    """Of the examples, those that the student writes itself. A row with no completion is always one."""
+    divergence: Literal["forward", "reverse"] = "forward"
+    """Forward covers all that the teacher might write. Reverse keeps the student to what the teacher finds likely."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the loss."""
 
 
 class AgentSettings(Settings):
@@ -125,6 +124,7 @@ class TaskSettings(Settings):
     policy: PolicySettings = PolicySettings()
     ppo: PpoSettings = PpoSettings()
     preference: PreferenceSettings = PreferenceSettings()
+    teacher: TeacherSettings = TeacherSettings()
     reward: list[RewardSettings] = []
 
     @property

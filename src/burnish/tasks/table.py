@@ -2,6 +2,7 @@
 
 from burnish.errors import BurnishError, suggest
 from burnish.tasks.control import CONTROL
+from burnish.tasks.distillation import DISTILLATION
 from burnish.tasks.fill_mask import FILL_MASK
 from burnish.tasks.multiple_choice import MULTIPLE_CHOICE
 from burnish.tasks.own import own_kind
@@ -25,6 +26,7 @@ TASKS: dict[str, TaskKind | EnvironmentKind] = {
     "multiple-choice": MULTIPLE_CHOICE,
     "fill-mask": FILL_MASK,
     "preference-tuning": PREFERENCE_TUNING,
+    "distillation": DISTILLATION,
     "retrieval": RETRIEVAL,
     "control": CONTROL,
 }

@@ -79,6 +79,8 @@ class Draw:
     """The root of the step's randomness, from the seed and the step."""
     data: Dataset | Stream | None = None
     """All the records that these were drawn from."""
+    steps: int = 1
+    """The length of the run."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class TaskObjective:
     """Whether the losses read a frozen copy of the starting model, under the name `REFERENCE`."""
     evaluates_with_reference: bool = False
     """Whether evaluation reads that copy."""
+    fixed: Mapping[str, Callable[[], Pretrained]] = field(default_factory=dict)
+    """By name, what opens each other checkpoint that training and evaluation read, such as a teacher."""
     start: Callable[[Model], Model] | None = None
     """Gives the loaded model better first values of weights that it will train. A reference does not get them."""
     companions: Mapping[str, Companion] = field(default_factory=dict)

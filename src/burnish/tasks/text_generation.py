@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from burnish.data.columns import KEEP, WEIGHT, Columns, Form
-from burnish.data.conversation import prompt_from_json, prompt_to_json, scored_part, text_or_messages
+from burnish.data.conversation import prompt_from_json, prompt_to_json, text_or_messages
 from burnish.data.dataset import Dataset, Record, chunks, keep_long_row
 from burnish.data.exchanges import BESIDE_MESSAGES, BESIDE_PROMPT, with_verdicts
 from burnish.data.packing import Example, LengthBuckets, pack
 from burnish.data.spelt_lists import count_spelt_lists
 from burnish.data.table import Row, Tally
+from burnish.data.thoughts import scored_part
 from burnish.data.tokenizer import Ids, named_token
 from burnish.errors import BurnishError
 from burnish.metrics.text import TextMetric, text_metric
@@ -29,7 +30,7 @@ from burnish.models.loading import Pretrained
 from burnish.models.marker_rows import with_markers_started
 from burnish.models.model import Model
 from burnish.tasks.continuation import Likelihood, likelihood
-from burnish.tasks.generating import Completer
+from burnish.tasks.generating import Completer, Completion
 from burnish.tasks.prompting import PROMPT_KEYS, Prompting, Turn, interpret_prompts, with_chat_noted
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import Draw, SpeltExample, Task, TaskKind, TaskObjective, TrainingColumns
@@ -212,6 +213,11 @@ class TextReader:
             yield is_target, self.prompting.tokenizer.spell(sequence.ids[list(indices)])
 
 
+def text_reader(prompting: Prompting, pretrained: Pretrained, has_metrics: bool) -> TextReader:
+    unknown_token = named_token(pretrained.tokenizer_checkpoint, "unk_token") or "<unk>"
+    return TextReader(prompting=prompting, has_metrics=has_metrics, unknown_token=unknown_token)
+
+
 def _prompt_and_references(turns: Sequence[Turn]) -> Record:
     """The row's last prompt, which evaluation generates from, and the answers that the row has for it."""
     last = turns[-1].prompt
@@ -223,7 +229,7 @@ def _prompt_and_references(turns: Sequence[Turn]) -> Record:
     }
 
 
-def examples_of(prompting: Prompting, record: Record, weighted: bool) -> list[Example]:
+def examples_of(prompting: Prompting, record: Record, weighted: bool, **per_target: float) -> list[Example]:
     """An example for each of a record's sequences. The loss mask becomes the weights of its tokens."""
     turn_weights = iter(record["weight"] * np.asarray(record["turn_weights"]))
     examples = []
@@ -236,7 +242,7 @@ def examples_of(prompting: Prompting, record: Record, weighted: bool) -> list[Ex
             begins_turn = is_target & ~sequence.loss_mask[start - 1 : -1]
             by_turn = np.fromiter(turn_weights, np.float32, count=begins_turn.sum())
             weights *= by_turn[np.cumsum(begins_turn) - 1]
-        examples.append(prompting.example(sequence.ids[:start], sequence.ids[start:], weights))
+        examples.append(prompting.example(sequence.ids[:start], sequence.ids[start:], weights, **per_target))
     return examples
 
 
@@ -256,6 +262,10 @@ class TextGeneration:
         return [Update([(self.loss, batch) for batch in batches], {"likelihood_loss": 1.0})]
 
 
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, _LARGEST_EXPONENT))
+
+
 @dataclass(frozen=True)
 class TextEvaluator:
     """Measures the loss, without weights or smoothing. With eval.metrics, it also generates and scores the texts."""
@@ -271,8 +281,7 @@ class TextEvaluator:
             for batch in pack(self._unweighted_examples(records), buckets)
         )
         loss = means(measure(batches, models))["likelihood_loss"]
-        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        metrics = {"loss": loss, "perplexity": perplexity, **generated.metrics, "examples": len(dataset)}
+        metrics = {"loss": loss, "perplexity": perplexity_of(loss), **generated.metrics, "examples": len(dataset)}
         return Evaluation(metrics, generated.samples)
 
     def _unweighted_examples(self, records: Sequence[Record]) -> list[Example]:
@@ -294,17 +303,18 @@ class TextEvaluator:
         if too_long:
             logger.warning("Evaluation shortens %d prompts to %d tokens, to generate from them.", len(too_long), room)
 
-        texts: list[str] = []
+        completions: list[Completion] = []
         for batch in chunks(prompts.values(), batch_size):
-            texts += [completion.text for completion in self.completer.complete(model, batch, start=len(texts))]
+            completions += self.completer.complete(model, batch, start=len(completions))
         samples = [
             {
                 "prompt": text_or_messages(prompt_from_json(raw_prompt)),
-                "completion": text,
+                "completion": completion.text,
                 "references": references[raw_prompt],
             }
-            for raw_prompt, text in zip(prompts, texts, strict=True)
+            for raw_prompt, completion in zip(prompts, completions, strict=True)
         ]
+        texts = [completion.opened + completion.text for completion in completions]
         answers = list(map(scored_part, texts, references.values()))
         scores = {name: metric.corpus(answers, list(references.values())) for name, metric in self.metrics.items()}
         return Evaluation(scores, samples)
@@ -313,13 +323,12 @@ class TextEvaluator:
 def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
     prompting = Prompting(settings.data, pretrained)
     metrics = {name: text_metric(name, "eval.metrics") for name in settings.eval.metrics}
-    unknown_token = named_token(pretrained.tokenizer_checkpoint, "unk_token") or "<unk>"
     objective = TextGeneration(prompting, Likelihood(settings.loss.label_smoothing))
     start = None
     if prompting.chat:
         start = partial(with_markers_started, tokenizer=pretrained.tokenizer, added_ids=pretrained.new_rows)
     return Task(
-        reader=TextReader(prompting=prompting, has_metrics=bool(metrics), unknown_token=unknown_token),
+        reader=text_reader(prompting, pretrained, has_metrics=bool(metrics)),
         objective=TaskObjective(rows_per_update=settings.train.batch_size, pack=objective.pack, start=start),
         evaluate=TextEvaluator(Completer(settings, prompting, prompting.decoder(settings.eval.decode)), metrics),
         predictor=Completer(settings, prompting, prompting.decoder(settings.decode)).as_predictor(),

@@ -1,0 +1,76 @@
+"""Writes the data of the calculator example, from a seed.
+
+lessons.jsonl    conversations that show the form of a call, on bare sums such as "What is 12 * 34?"
+train.jsonl      word problems, with their answers and no word on how to find them
+held-out.jsonl   further problems
+"""
+
+import json
+import random
+from pathlib import Path
+
+from tools import calculator
+
+# The schema that Burnish makes of the function. A lesson shows the model the same prompt as it will have later.
+PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
+FUNCTION = {"name": "calculator", "description": calculator.__doc__, "parameters": PARAMETERS}
+SCHEMA = {"type": "function", "function": FUNCTION | {"return": {"type": "string"}}}
+
+THINGS = ["apples", "bricks", "coins", "stamps", "nails", "books", "eggs", "tiles", "cards", "beads"]
+WORDINGS = {
+    "+": [
+        "A shop has {a} {things} and gets {b} more. How many has it now?",
+        "Ann has {a} {things}, and Bo has {b}. How many have they together?",
+    ],
+    "-": [
+        "A shop has {a} {things} and sells {b}. How many are left?",
+        "Bo has {b} {things}, and needs {a}. How many are missing?",
+    ],
+    "*": [
+        "There are {a} boxes with {b} {things} in each. How many {things} is that?",
+        "A mill makes {a} {things} a day. How many does it make in {b} days?",
+    ],
+    "/": [
+        "{a} {things} are shared equally among {b} people. How many does each get?",
+        "A bag holds {b} {things}. How many bags do {a} {things} fill?",
+    ],
+}
+
+
+def numbers(chance: random.Random) -> tuple[int, str, int]:
+    sign = chance.choice(list(WORDINGS))
+    right = chance.randint(12, 99)
+    left = chance.randint(100, 999)
+    return (left * right if sign == "/" else left), sign, right
+
+
+def lesson(chance: random.Random) -> dict:
+    expression = "{} {} {}".format(*numbers(chance))
+    result = calculator(expression)
+    call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
+    messages = [
+        {"role": "user", "content": f"What is {expression}?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": result},
+        {"role": "assistant", "content": f"It is {result}."},
+    ]
+    return {"messages": messages, "tools": [SCHEMA]}
+
+
+def problem(chance: random.Random) -> dict:
+    left, sign, right = numbers(chance)
+    prompt = chance.choice(WORDINGS[sign]).format(a=left, b=right, things=chance.choice(THINGS))
+    return {"prompt": prompt, "completion": calculator(f"{left} {sign} {right}")}
+
+
+def write(name: str, rows: list[dict]) -> None:
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    chance = random.Random(0)
+    write("lessons.jsonl", [lesson(chance) for _ in range(1000)])
+    training = [problem(chance) for _ in range(1000)]
+    others = [problem(chance) for _ in range(250)]
+    write("train.jsonl", training)
+    write("held-out.jsonl", [row for row in others if row not in training][:200])
