@@ -3,13 +3,28 @@
 In bfloat16 they train as TRL does by default: under autocast, with weights in float32.
 """
 
+import re
+import runpy
 from typing import Any
 
 import torch
 import transformers
 from datasets import Dataset
 from harness import Tick
-from workloads import CLASSIFIER, GROUP, KL_WEIGHT, NEW_TOKENS, RANK, RATE, SAMPLED, Launch
+from workloads import (
+    CALCULATOR,
+    CLASSIFIER,
+    EPISODE_TOKENS,
+    GROUP,
+    KL_WEIGHT,
+    LARGER,
+    NEW_TOKENS,
+    RANK,
+    RATE,
+    SAMPLED,
+    STUDENT_TOKENS,
+    Launch,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _NO_DROPOUT = {
@@ -65,20 +80,24 @@ def _language_model(name: str, **options: Any) -> tuple[Any, Any]:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", **_without_dropout(name)), tokenizer
 
 
-def sft_trainer(launch: Launch, tick: Tick) -> None:
+def _lora() -> Any:
     from peft import LoraConfig
+
+    return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def sft_trainer(launch: Launch, tick: Tick) -> None:
     from trl import SFTConfig, SFTTrainer
 
     workload, rows = launch.workload, launch.read()
     (model, tokenizer), chat = _language_model(workload.model), "messages" in rows[0]
     tokenizer.chat_template = _MARKED_TEMPLATE if chat else None
-    lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     made = SFTTrainer(
         model,
         SFTConfig(**_arguments(launch), assistant_only_loss=chat),
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
-        peft_config=lora if "lora.rank" in workload.recipe else None,
+        peft_config=_lora() if "lora.rank" in workload.recipe else None,
         callbacks=_clock(tick),
     )
     _train_and_save(made)
@@ -136,6 +155,79 @@ def grpo_trainer(launch: Launch, tick: Tick) -> None:
     _train_and_save(made)
 
 
+def grpo_trainer_with_tools(launch: Launch, tick: Tick) -> None:
+    from trl import GRPOConfig, GRPOTrainer
+
+    calculator = runpy.run_path(str(CALCULATOR / "tools.py"))["calculator"]
+    calculator.__doc__ += "\n\nArgs:\n    expression: ."  # Transformers refuses an argument with no description.
+
+    def is_right(completions: list[list[dict]], answer: list[str], **_: Any) -> list[float]:
+        numbers = [re.findall(r"\d+", turns[-1]["content"]) for turns in completions]
+        return [float(found[-1:] == [wanted]) for found, wanted in zip(numbers, answer, strict=True)]
+
+    rows = [
+        {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["completion"]} for row in launch.read()
+    ]
+    config = GRPOConfig(
+        **_arguments(launch, GROUP),
+        num_generations=GROUP,
+        max_completion_length=EPISODE_TOKENS,
+        max_tool_calling_iterations=1,
+        beta=0.0,
+    )
+    model, tokenizer = _language_model(launch.model, padding_side="left")
+    made = GRPOTrainer(
+        model,
+        is_right,
+        config,
+        Dataset.from_list(rows),
+        processing_class=tokenizer,
+        tools=[calculator],
+        peft_config=_lora(),
+        callbacks=_clock(tick),
+    )
+    _train_and_save(made)
+
+
+def _teacher(launch: Launch) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(LARGER, dtype=launch.precision)
+
+
+def gkd_trainer(launch: Launch, tick: Tick) -> None:
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    model, tokenizer = _language_model(launch.model)
+    config = GKDConfig(**_arguments(launch), lmbda=0.0, beta=0.0)
+    made = GKDTrainer(
+        model,
+        _teacher(launch),
+        config,
+        train_dataset=Dataset.from_list(launch.read()),
+        processing_class=tokenizer,
+        callbacks=_clock(tick),
+    )
+    _train_and_save(made)
+
+
+def distillation_trainer(launch: Launch, tick: Tick) -> None:
+    from trl import DistillationConfig, DistillationTrainer
+
+    model, tokenizer = _language_model(launch.model, padding_side="left")
+    rows = [{"prompt": row["messages"]} for row in launch.read()]
+    config = DistillationConfig(
+        **_arguments(launch), max_completion_length=STUDENT_TOKENS, beta=0.0, shuffle_dataset=False
+    )
+    made = DistillationTrainer(
+        model,
+        _teacher(launch),
+        config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        callbacks=_clock(tick),
+    )
+    _train_and_save(made)
+
+
 def generate(launch: Launch, tick: Tick) -> None:
     workload, rows = launch.workload, launch.read()
     model, tokenizer = _language_model(workload.model, padding_side="left")
@@ -175,6 +267,9 @@ PEERS = {
     "Trainer": trainer,
     "sorted": trainer,
     "GRPOTrainer": grpo_trainer,
+    "GRPOTrainer with tools": grpo_trainer_with_tools,
+    "GKDTrainer": gkd_trainer,
+    "DistillationTrainer": distillation_trainer,
     "generate": generate,
     "sentence-transformers": sentence_trainer,
 }

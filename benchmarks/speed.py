@@ -19,7 +19,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from harness import Side, Tick, peak_bytes, run_whole, serve, show, take_turns
-from workloads import GPT2_WEIGHTS, RATE, SAMPLED, WORKLOADS, Launch, Row
+from workloads import GPT2_WEIGHTS, RATE, SAMPLED, TAUGHT, WORKLOADS, Launch, Row
 
 ON_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 PRECISIONS = ("bfloat16", "float32")
@@ -36,7 +36,7 @@ def train(launch: Launch, tick: Tick) -> None:
 
     workload = launch.workload
     keys = {
-        "model": {"name": workload.model, "dropout": 0.0},
+        "model": {"name": launch.model, "dropout": 0.0},
         # The rows come in a random order, and in the same one as the peers get them.
         "data": {"train": launch.rows, "shuffle": False},
         "train.batch_size": workload.batch,
@@ -222,6 +222,9 @@ class Comparison:
 
 
 def compare(comparisons: Sequence[Comparison], precisions: Sequence[str], at_once: bool, jobs: bool) -> None:
+    for each in comparisons:
+        if teach := WORKLOADS[each.name].teach:
+            teach(each.folder / TAUGHT)
     rates: dict[tuple[str, str], dict[str, float]] = {}
     for precision in precisions:
         groups = [each.sides(precision) for each in comparisons]

@@ -6,7 +6,11 @@ not count.
 """
 
 import csv
+import importlib.util
 import json
+import random
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,12 +23,16 @@ SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODERN = "answerdotai/ModernBERT-base"
 RATE, GROUP, NEW_TOKENS, KL_WEIGHT, RANK, SAMPLED = 1e-5, 8, 24, 0.1, 16, 32
+EPISODE_TOKENS, STUDENT_TOKENS = 96, 64
+CALCULATOR = Path(__file__).parents[1] / "examples" / "calculator"
+TAUGHT = "taught"
 PROMPTS = [
     "The meeting on Tuesday morning was",
     "My neighbour told me that the",
     "After lunch we went to the",
     "The new library in town has",
 ]
+_SYSTEM = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
 # The weights in the blocks' matrices, and in the vocabulary's.
 _BLOCKS = {GPT2: 72 * 768**2, BERT: 72 * 768**2, MINILM: 72 * 384**2, SMOL: 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)}
 _BLOCKS[LARGER] = 32 * 960 * (2 * 960 + 2 * 320 + 3 * 2560)
@@ -50,6 +58,8 @@ class Workload:
     needs_gpu: bool = False
     job_updates: int = 12
     """The length of a whole job."""
+    teach: Callable[[Path], None] | None = None
+    """Trains the model that all sides start from, into a run folder."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,10 @@ class Launch:
     precision: str
     updates: int = 1000
     """A side that is timed by the update is stopped long before."""
+
+    @property
+    def model(self) -> str:
+        return self.workload.model if self.workload.teach is None else str(self.rows.with_name(TAUGHT) / "model")
 
     def read(self) -> list[Row]:
         return _read(self.rows)
@@ -86,10 +100,11 @@ def _banking77(data: Path, count: Count, model: str = BERT) -> Iterator[Row]:
 
 
 def _coffee(data: Path, count: Count) -> Iterator[Row]:
-    system = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
     for row in _read(data / "coffee_chat" / "train.jsonl"):
         turns = row["messages"]
-        length = count(system + "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in turns))
+        length = count(
+            _SYSTEM + "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in turns)
+        )
         if turns[-1]["role"] == "assistant":
             targets = sum(count(each["content"]) + 1 for each in turns if each["role"] == "assistant")
             work = 4 * (_BLOCKS[SMOL] * length + _VOCABULARY[SMOL] * targets)
@@ -114,6 +129,53 @@ def _openings(_: Path, count: Count) -> Iterator[Row]:
         yield {"prompt": prompt, "length": 0, "work": 2 * GPT2_WEIGHTS * SAMPLED + 2 * _BLOCKS[GPT2] * count(prompt)}
 
 
+def _calculator_example() -> Any:
+    sys.path.append(str(CALCULATOR))
+    return importlib.import_module("problems")
+
+
+def _word_problems(_: Path, count: Count) -> Iterator[Row]:
+    # An episode's length is not known beforehand. This takes each to fill the limit.
+    work = 6 * GROUP * EPISODE_TOKENS * (_BLOCKS[SMOL] + _VOCABULARY[SMOL])
+    chance = random.Random(0)
+    for _row in range(800):
+        yield _calculator_example().problem(chance) | {"length": 0, "work": work}
+
+
+def _teach_calls(out: Path) -> None:
+    """The first step of the calculator example, in Qwen 2.5's chat template, whose calls TRL can read too."""
+    chance = random.Random(0)
+    lessons = out.with_suffix(".jsonl")
+    lessons.write_text("".join(json.dumps(_calculator_example().lesson(chance)) + "\n" for _ in range(200)))
+    template = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates") / "qwen2_5.jinja"
+    keys = [f"data.train={lessons}", f"data.chat_template={template}", f"out={out}"]
+    subprocess.run([sys.executable, "-m", "burnish", "train", CALCULATOR / "teach.toml", *keys], check=True)
+
+
+def _questions(data: Path, count: Count, sampled: bool) -> Iterator[Row]:
+    # The teacher reads each token, the student does with its gradient, and a student that samples does once more.
+    passes = 8 if sampled else 6
+    for row in _read(data / "gsm8k" / "train.jsonl"):
+        messages = [{"role": "user", "content": row["question"]}]
+        if not sampled:
+            messages.append({"role": "assistant", "content": row["answer"]})
+        targets = STUDENT_TOKENS if sampled else count(row["answer"]) + 1
+        length = count(_SYSTEM + row["question"]) + targets
+        work = (2 * _BLOCKS[LARGER] + passes * _BLOCKS[SMOL]) * length
+        work += (2 * _VOCABULARY[LARGER] + passes * _VOCABULARY[SMOL]) * targets
+        yield {"messages": messages, "length": length, "work": work}
+
+
+_TOOLS = {
+    "task": "reward-tuning",
+    "train.batch_size": len(PROMPTS) * GROUP,
+    "lora.rank": RANK,
+    "env": {"tools": [f"{CALCULATOR / 'tools.py'}:calculator"], "max_turns": 2},
+    "decode.max_new_tokens": EPISODE_TOKENS,
+    "policy": {"group_size": GROUP, "kl_weight": 0.0},
+    "reward": [{"metric": "final-number"}],
+}
+_DISTILLATION = {"task": "distillation", "teacher.name": LARGER, "decode.max_new_tokens": STUDENT_TOKENS}
 _GRPO = {
     "task": "reward-tuning",
     "train.batch_size": len(PROMPTS) * GROUP,
@@ -145,6 +207,34 @@ WORKLOADS = {
         job_updates=30,
     ),
     "grpo": Workload("GRPO, 4 x 8 samples x 24 tokens", GPT2, _groups, len(PROMPTS), 3, ("GRPOTrainer",), _GRPO),
+    "tools": Workload(
+        "SmolLM2-135M, LoRA, GRPO with a calculator, 4 x 8 episodes",
+        SMOL,
+        _word_problems,
+        len(PROMPTS),
+        3,
+        ("GRPOTrainer with tools",),
+        _TOOLS,
+        teach=_teach_calls,
+    ),
+    "distil": Workload(
+        "SmolLM2-360M teaches 135M on GSM8K's answers",
+        SMOL,
+        partial(_questions, sampled=False),
+        8,
+        3,
+        ("GKDTrainer",),
+        _DISTILLATION,
+    ),
+    "distil-samples": Workload(
+        "SmolLM2-360M teaches 135M on its own 64 tokens",
+        SMOL,
+        partial(_questions, sampled=True),
+        8,
+        3,
+        ("DistillationTrainer",),
+        _DISTILLATION,
+    ),
     "sample-1": Workload("32 tokens from DistilGPT-2", GPT2, _openings, 1, 8, ("generate",)),
     "sample-16": Workload("32 tokens from DistilGPT-2", GPT2, _openings, 16, 5, ("generate",)),
     "lora": Workload(

@@ -27,6 +27,7 @@ from burnish.transformer.body import Transformer
 
 # Shorter prompts are padded to this, so that they share one compiled program.
 _NARROWEST_PROMPTS = 8
+_WIDEST_COARSE = 128
 _NOTHING_STATED = GenerationConfig()
 _UNCONSTRAINED = Constraints()
 _NO_STOP = StopTexts()
@@ -140,8 +141,11 @@ class Decoder:
                 f"A prompt needs between 1 and {room} tokens, to leave {self.max_new_tokens} of the model's "
                 f"{max_length} positions for its completion, but got {lengths.min()} to {lengths.max()}."
             )
-        # Each width is compiled, so widths are powers of two as far as there is room.
+        # Each width is compiled, so widths are powers of two as far as there is room. Every step reads the whole
+        # cache, so wide prompts have a width between each two of those as well.
         width = max(_NARROWEST_PROMPTS, power_of_two(int(lengths.max())))
+        if width > _WIDEST_COARSE and lengths.max() <= 3 * width // 4:
+            width = 3 * width // 4
         ids = np.zeros((padded_count, min(width, room)), np.int32)
         for index, prompt in enumerate(prompts):
             ids[index, : len(prompt)] = prompt

@@ -7,9 +7,10 @@ the model, and rows can leave a batch between two steps.
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from burnish.mesh.layout import named
+from burnish.mesh.layout import named, ways
 from burnish.mesh.programs import Compiled
 from burnish.models.model import LanguageModel
 from burnish.transformer.cache import Cache, Choices
@@ -17,6 +18,9 @@ from burnish.transformer.tokens import Tokens
 from burnish.weights import Flat, Quantised, Weight, changed, map_weights
 
 Logits = Float[Array, "row vocab"]
+
+# Each length of a shared prefix is compiled, so it is rounded down to a multiple of this.
+_SHARED_MULTIPLE = 32
 
 
 def for_decoding(model: LanguageModel) -> Flat:
@@ -36,6 +40,16 @@ def for_decoding(model: LanguageModel) -> Flat:
     return Flat.of(changed(model, body=changed(body, layers=layers), head=head))
 
 
+def shared_length(model: Flat, prompts: Int[np.ndarray, "prompt time"], lengths: Int[np.ndarray, " prompt"]) -> int:
+    """How many tokens are worth reading once for all prompts, such as those of a system message and its tools."""
+    real = prompts[lengths > 0]
+    if model.tree.body.encoder is not None or len(real) <= ways("batch"):
+        return 0
+    # Each prompt keeps its last token, whose logits are wanted.
+    is_shared = (real == real[0]).all(axis=0) & (np.arange(prompts.shape[1]) < lengths[lengths > 0].min() - 1)
+    return int(is_shared.argmin()) // _SHARED_MULTIPLE * _SHARED_MULTIPLE
+
+
 @Compiled
 def read_prompts(
     model: Flat,
@@ -44,11 +58,13 @@ def read_prompts(
     room: int,
     copies: int,
     as_beams: bool = False,
+    shared: int = 0,
 ) -> tuple[Logits, Cache]:
     """The prefill: the logits after each prompt, and a cache with `room` for further tokens.
 
     A prompt is read once, and then gets `copies` rows side by side, one for each of its samples or beams. Beams never
-    leave the batch, so they can share one copy of what an encoder has read.
+    leave the batch, so they can share one copy of what an encoder has read. The first `shared` tokens, which all
+    prompts have alike, are read once for all of them.
     """
     body = model.tree.body
     count, width = prompts.shape
@@ -61,8 +77,15 @@ def read_prompts(
         prompts = jnp.full((count, 1), body.start_id)
         lengths = jnp.ones_like(lengths)
 
-    cache = body.empty_cache(count, prompts.shape[1] + room, source)
-    hidden, cache = body.extend(cache, prompts, lengths)
+    capacity = prompts.shape[1] + room
+    if shared:
+        devices = ways("batch")
+        prefixes = jnp.broadcast_to(prompts[:1, :shared], (devices, shared))
+        _, cache = body.extend(body.empty_cache(devices, capacity), prefixes, jnp.full(devices, shared))
+        cache = cache.select(jnp.zeros((devices, count // devices), jnp.int32))
+    else:
+        cache = body.empty_cache(count, capacity, source)
+    hidden, cache = body.extend(cache, prompts[:, shared:], jnp.maximum(lengths - shared, 0))
     logits = _logits(model.tree, hidden).repeat(copies, axis=0)
     if copies != 1:
         choices = jnp.zeros((count, copies), jnp.int32)

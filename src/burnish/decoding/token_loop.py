@@ -17,7 +17,7 @@ from burnish.data.packing import power_of_two
 from burnish.data.tokenizer import Ids
 from burnish.decoding.constraints import Constraints
 from burnish.decoding.sampling import Sampling, draw
-from burnish.decoding.steps import Logits, read_prompts, read_tokens, select_rows
+from burnish.decoding.steps import Logits, read_prompts, read_tokens, select_rows, shared_length
 from burnish.decoding.stop import StopTexts
 from burnish.losses.softmax import log_probability
 from burnish.mesh.layout import ways
@@ -88,7 +88,9 @@ class TokenLoop:
         state = _State(self.max_new_tokens, is_padding=prompt_lengths.repeat(samples) == 0)
         cached = np.arange(len(keys))
 
-        logits, cache = read_prompts(model, prompts, prompt_lengths, self.max_new_tokens, samples)
+        shared = shared_length(model, prompts, prompt_lengths)
+        as_beams = False  # A compiled function takes no keywords.
+        logits, cache = read_prompts(model, prompts, prompt_lengths, self.max_new_tokens, samples, as_beams, shared)
         while True:
             lengths = state.lengths[cached]
             if self.constraints != Constraints():
