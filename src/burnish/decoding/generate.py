@@ -10,14 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import ArrayLike, Int, UInt32
 
-from burnish.data.packing import power_of_two
 from burnish.data.tokenizer import Ids, Tokenizer
 from burnish.decoding.beam import Beam, search
 from burnish.decoding.constraints import Constraints
 from burnish.decoding.generation_config import GenerationConfig
 from burnish.decoding.sampling import Sampling
 from burnish.decoding.settings import DecodeSettings
-from burnish.decoding.steps import for_decoding
+from burnish.decoding.steps import for_decoding, padded_width
 from burnish.decoding.stop import StopTexts
 from burnish.decoding.token_loop import Generation, Replier, TokenLoop
 from burnish.errors import BurnishError
@@ -141,11 +140,7 @@ class Decoder:
                 f"A prompt needs between 1 and {room} tokens, to leave {self.max_new_tokens} of the model's "
                 f"{max_length} positions for its completion, but got {lengths.min()} to {lengths.max()}."
             )
-        # Each width is compiled, so widths are powers of two as far as there is room. Every step reads the whole
-        # cache, so wide prompts have a width between each two of those as well.
-        width = max(_NARROWEST_PROMPTS, power_of_two(int(lengths.max())))
-        if width > _WIDEST_COARSE and lengths.max() <= 3 * width // 4:
-            width = 3 * width // 4
+        width = padded_width(int(lengths.max()), _NARROWEST_PROMPTS, _WIDEST_COARSE)
         ids = np.zeros((padded_count, min(width, room)), np.int32)
         for index, prompt in enumerate(prompts):
             ids[index, : len(prompt)] = prompt

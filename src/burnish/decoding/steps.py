@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from burnish.data.packing import power_of_two
 from burnish.mesh.layout import named, ways
 from burnish.mesh.programs import Compiled
 from burnish.models.model import LanguageModel
@@ -38,6 +39,14 @@ def for_decoding(model: LanguageModel) -> Flat:
     # A tied head gets a rounded copy of its own, since the embeddings are still looked up in float32.
     head = changed(model.head, table=rounded(model.head.table_with(body)))
     return Flat.of(changed(model, body=changed(body, layers=layers), head=head))
+
+
+def padded_width(length: int, narrowest: int, widest_coarse: int) -> int:
+    """Each width is compiled, so widths are powers of two. Past `widest_coarse`, one more lies between each two."""
+    width = max(narrowest, power_of_two(length))
+    if width > widest_coarse and length <= 3 * width // 4:
+        return 3 * width // 4
+    return width
 
 
 def shared_length(model: Flat, prompts: Int[np.ndarray, "prompt time"], lengths: Int[np.ndarray, " prompt"]) -> int:

@@ -17,7 +17,7 @@ from burnish.data.packing import power_of_two
 from burnish.data.tokenizer import Ids
 from burnish.decoding.constraints import Constraints
 from burnish.decoding.sampling import Sampling, draw
-from burnish.decoding.steps import Logits, read_prompts, read_tokens, select_rows, shared_length
+from burnish.decoding.steps import Logits, padded_width, read_prompts, read_tokens, select_rows, shared_length
 from burnish.decoding.stop import StopTexts
 from burnish.losses.softmax import log_probability
 from burnish.mesh.layout import ways
@@ -186,7 +186,7 @@ class _State:
         counts = np.where(self.is_drawing[rows], self.lengths[rows] - starts, 0)
         self._read_lengths[rows] += counts
         most = int(counts.max())
-        width = 1 if most == 1 else max(_NARROWEST_REPLIES, power_of_two(most))
+        width = 1 if most == 1 else padded_width(most, _NARROWEST_REPLIES, _NARROWEST_REPLIES * 2)
         places = np.minimum(starts[:, None] + np.arange(width), self._max_new_tokens - 1)
         return self.ids[rows[:, None], places], counts
 

@@ -37,6 +37,11 @@ def projection_of(model: Model, batch: Batch) -> Projection:
     return model.head(model.body, model.body(batch.tokens))
 
 
+def divisor_of(batch: Batch) -> Array:
+    """A micro-batch's share of what its update's loss is divided by. Unless it says so, that is its tokens' weight."""
+    return jnp.sum(batch.per_token.get("divisor", batch.per_token["weights"]))
+
+
 def sum_by_segment(values: Float[Array, "row time"], batch: Batch) -> Float[Array, "slot segment"]:
     segments = jnp.ravel(batch.tokens.segments) - 1  # Padding becomes -1, which the sum drops.
     return jax.ops.segment_sum(values.ravel(), segments, batch.first.size).reshape(batch.first.shape)
@@ -80,7 +85,7 @@ class PolicyLoss:
             inputs = inputs | {"log_probs": self._old_log_probs_by_sequence(policy, batch)}
         total, values = vocabulary_loss(self.score, policy, weights > 0, inputs, fixed)
         reported = {name: Weighted.where(weights > 0, value) for name, value in values.items()}
-        return {"policy_loss": Weighted(total, jnp.sum(weights)), **reported}
+        return {"policy_loss": Weighted(total, divisor_of(batch)), **reported}
 
     def score(
         self, logits: Array, token: dict[str, Array], reference: Array | None = None

@@ -22,7 +22,7 @@ from burnish.losses.softmax import log_probability, token_entropy, token_kl
 from burnish.losses.vocabulary import vocabulary_loss
 from burnish.mesh.programs import compiled
 from burnish.noise import fold
-from burnish.rl.policy_loss import projection_of, reference_of
+from burnish.rl.policy_loss import divisor_of, projection_of, reference_of
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.rl.rollout import ByToken
 from burnish.training.state import MODEL, Metrics, Models
@@ -51,7 +51,7 @@ class PpoLoss:
         total, reported = vocabulary_loss(self.score, model.head(model.body, hidden), weights > 0, inputs)
         value_errors = self.settings.values.losses(model.critic(hidden), batch.per_token["returns"])
         return {
-            "policy_loss": Weighted(total, jnp.sum(weights)),
+            "policy_loss": Weighted(total, divisor_of(batch)),
             "value_loss": Weighted.where(weights, value_errors),
             **{name: Weighted.where(weights > 0, value) for name, value in reported.items()},
         }

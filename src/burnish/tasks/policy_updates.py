@@ -39,6 +39,10 @@ class _Sample(NamedTuple):
     """Whether it was cut, and policy.drop_cut gives it no loss."""
 
 
+def _weight_of(samples: Sequence[_Sample]) -> float:
+    return sum(float(sample.example.per_token["weights"].sum()) for sample in samples)
+
+
 def episode_example(
     prompting: Prompting, episode: Episode, by_sequence: bool = False, **per_own_token: np.ndarray | float
 ) -> Example:
@@ -91,7 +95,7 @@ class PolicyUpdates:
         samples = []
         for group in groups:
             prompt = draw.records[group]["prompt"]
-            example = self._prompting.example(prompt, longest, advantages=0.0, returns=0.0, log_probs=0.0)
+            example = self._prompting.example(prompt, longest, advantages=1.0, returns=0.0, log_probs=0.0)
             samples += [_Sample(group, prompt, example)] * self._group_size
         return [self._update(samples[: self._config.ppo.minibatch_size], groups, draw)]
 
@@ -146,32 +150,45 @@ class PolicyUpdates:
         mle_weight = self._policy.mle_weight
         batches: list[tuple[Loss, Any]] = []
         if mle_weight < 1:
-            examples = list(self._share_prompts([sample for sample in samples if not sample.is_left_out]))
-            # An example has a segment for its shared prompt, and one for each sample.
-            segmented = replace(draw.buckets.holding(examples), segments=self._most_sharers + 1)
-            batches += [(self._loss, batch) for batch in pack(examples, segmented)]
+            batches += [(self._loss, batch) for batch in self._pack_samples(samples, draw)]
         if mle_weight > 0:
             records: list[Record] = [draw.records[group] for group in groups]
             references = [self._prompting.example(record["prompt"], record["reference"]) for record in records]
             batches += [(likelihood, batch) for batch in pack(references, draw.buckets)]
 
-        coefficients = {"policy_loss": (1 - mle_weight) * self._normaliser(samples), "likelihood_loss": mle_weight}
+        coefficients = {"policy_loss": 1 - mle_weight, "likelihood_loss": mle_weight}
         if self._method.has_value_head:
             coefficients["value_loss"] = (1 - mle_weight) * self._config.ppo.value_weight
         return Update(batches, coefficients)
 
-    def _normaliser(self, samples: Sequence[_Sample]) -> float:
-        """The step divides the loss by its tokens' weights. This factor makes that the reduction's own divisor.
+    def _pack_samples(self, samples: Sequence[_Sample], draw: Draw) -> list[Batch]:
+        """Each token's "divisor" is its share of what the update's loss is divided by."""
+        computed = self._with_a_gradient([sample for sample in samples if not sample.is_left_out])
+        examples = list(self._share_prompts(computed))
+        # An example has a segment for its shared prompt, and one for each sample.
+        segmented = replace(draw.buckets.holding(examples), segments=self._most_sharers + 1)
+        scale = np.float32(self._divisor(samples) / (_weight_of(computed) or 1))
+        return [
+            changed(batch, per_token=batch.per_token | {"divisor": scale * batch.per_token["weights"]})
+            for batch in pack(examples, segmented)
+        ]
 
-        A sample that is left out still counts among the completions, as it does in TRL.
-        """
-        kept = [sample.example for sample in samples if not sample.is_left_out]
-        if self._policy.reduction == "token" or not kept:
-            return 1.0
+    def _divisor(self, samples: Sequence[_Sample]) -> float:
+        """A sample that is left out has no tokens, but still counts among the completions, as it does in TRL."""
+        if self._policy.reduction == "token":
+            return _weight_of([sample for sample in samples if not sample.is_left_out])
         if self._policy.reduction == "sequence":
-            return len(kept) / len(samples)
-        token_count = sum(float(example.per_token["weights"].sum()) for example in kept)
-        return token_count / (len(samples) * self._config.max_new_tokens)
+            return sum(_weight_of([sample]) > 0 for sample in samples)
+        return len(samples) * self._config.max_new_tokens
+
+    def _with_a_gradient(self, samples: Sequence[_Sample]) -> Sequence[_Sample]:
+        """Without a penalty, a bonus or a value head, an advantage of zero gives no gradient, and need not be computed.
+
+        If that leaves no sample, one stays, so that the optimizer takes its step as ever.
+        """
+        if self._policy.kl_weight or self._policy.entropy_weight or self._method.has_value_head:
+            return samples
+        return [sample for sample in samples if sample.example.per_token["advantages"].any()] or samples[:1]
 
     # Sharing prompts
 
