@@ -71,6 +71,6 @@ if __name__ == "__main__":
     chance = random.Random(0)
     write("lessons.jsonl", [lesson(chance) for _ in range(1000)])
     training = [problem(chance) for _ in range(1000)]
-    others = [problem(chance) for _ in range(250)]
+    others = [problem(chance) for _ in range(120)]
     write("train.jsonl", training)
-    write("held-out.jsonl", [row for row in others if row not in training][:200])
+    write("held-out.jsonl", [row for row in others if row not in training][:100])

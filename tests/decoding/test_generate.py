@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from burnish.data.packing import Example, LengthBuckets, pack
-from burnish.decoding import generate
+from burnish.decoding import token_loop
 from burnish.decoding.generate import Decoder
 from burnish.decoding.sampling import Sampling
 from burnish.errors import BurnishError
@@ -104,8 +104,8 @@ def test_a_row_ends_at_the_first_of_any_end_token_and_counts_it(model):
 @pytest.fixture
 def rows_read(monkeypatch):
     """How many rows each step of decoding gave the model."""
-    counts, read = [], generate.read_tokens
-    monkeypatch.setattr(generate, "read_tokens", lambda *given: counts.append(len(given[2])) or read(*given))
+    counts, read = [], token_loop.read_tokens
+    monkeypatch.setattr(token_loop, "read_tokens", lambda *given: counts.append(len(given[2])) or read(*given))
     return counts
 
 
@@ -118,7 +118,7 @@ def test_rows_that_have_ended_leave_the_batch_and_the_others_do_not_notice(model
     decoder = Decoder(24, tuple(range(0, 300, 5)), Sampling())
     shrinking = decoder(model, PROMPTS, keys(4, 8))
     assert list(dict.fromkeys(rows_read)) == [32, 16, 8]
-    monkeypatch.setattr(generate, "_FEWEST_ROWS", 32)
+    monkeypatch.setattr(token_loop, "_FEWEST_ROWS", 32)
     rows_read.clear()
     whole = decoder(model, PROMPTS, keys(4, 8))
     assert set(rows_read) == {32}

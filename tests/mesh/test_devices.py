@@ -17,7 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from safetensors.numpy import load_file
 
 import burnish
-from burnish.decoding import generate
+from burnish.decoding import token_loop
 from burnish.decoding.generate import Decoder
 from burnish.decoding.sampling import Sampling
 from burnish.mesh.cluster import open_layout, working
@@ -186,13 +186,13 @@ def decode_while_rows_end(folder):
     keys = np.arange(64, dtype=np.uint32).reshape(8, 8)
     decoder = Decoder(24, tuple(range(0, 300, 5)), Sampling())
     alone = decoder(open_pretrained(folder, "generation").load(), prompts, keys)
-    shards, read = [], generate.read_tokens
+    shards, read = [], token_loop.read_tokens
 
-    def noting(model, cache, tokens):
+    def noting(model, cache, tokens, counts):
         shards.append((len(tokens), cache.states[0].keys.addressable_shards[0].data.shape[:2]))
-        return read(model, cache, tokens)
+        return read(model, cache, tokens, counts)
 
-    with working(open_layout(MeshSettings(shape="data:2;model:2"))), patch.object(generate, "read_tokens", noting):
+    with working(open_layout(MeshSettings(shape="data:2;model:2"))), patch.object(token_loop, "read_tokens", noting):
         split = decoder(open_pretrained(folder, "generation").load(), prompts, keys)
     np.testing.assert_array_equal(split.ids, alone.ids)
     assert set(shards) == {(64, (32, 1)), (32, (16, 1)), (16, (8, 1))}

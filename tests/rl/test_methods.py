@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from burnish.decoding.sampling import Sampling
 from burnish.rl import methods
+from burnish.rl.episode import Episode
 from burnish.rl.ppo_settings import PpoSettings
 from burnish.rl.rollout import Completion, Rollout
 from burnish.rl.settings import PolicySettings
@@ -67,22 +68,16 @@ def test_a_group_with_one_score_or_none_pushes_nothing(method):
 
 def completion(length, reward=0.0, by_token=None):
     """`reward` is for the whole completion, and comes on top of those by token."""
-    return Completion(
-        ids=np.zeros(length),
-        text="",
-        ended=True,
-        reward=reward + sum(by_token or ()),
-        rewards_by_name={},
-        log_probs=np.zeros(length),
-        token_rewards=None if by_token is None else np.array(by_token),
-    )
+    zeros = np.zeros(length)
+    episode = Episode(prompt=None, ids=zeros, drawn=zeros == 0, log_probs=zeros, text="", ended=True)
+    return Completion(episode, reward + sum(by_token or ()), {}, None if by_token is None else np.array(by_token))
 
 
 def estimate(policy, group, max_new_tokens, carry=None):
     config = methods.MethodConfig(
         policy=policy, ppo=PpoSettings(), sampling=Sampling(), max_new_tokens=max_new_tokens, rollout_size=len(group)
     )
-    experience = methods.Experience(rollout=Rollout([None], [group]), carry=carry or {}, models={}, pack=None)
+    experience = methods.Experience(rollout=Rollout([group]), carry=carry or {}, models={}, pack=None)
     return policy.entry.advantages(config, experience)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import burnish
-from burnish.data.conversation import scored_part
 from burnish.data.table import Row
+from burnish.data.thoughts import scored_part
 from burnish.rl.classifier_reward import ClassifierReward
 from burnish.rl.metric_reward import MetricReward
 from burnish.rl.rewards import Completions
