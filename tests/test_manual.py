@@ -61,6 +61,8 @@ def desk(tiny_hub, tmp_path, monkeypatch):
             for one, other in PAIRS
         ],
     )
+    thumbs = [{"prompt": one, "completion": other, "label": at % 2} for at, (one, other) in enumerate(PAIRS)]
+    write_rows(Path("thumbs.jsonl"), thumbs)
     write_rows(Path("observations.jsonl"), [{"observation": [0.0, 0.1, 0.0, -0.2]}])
 
 

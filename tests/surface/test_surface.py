@@ -31,6 +31,13 @@ HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 SHORT = {"env.rollout_steps": 200, "env.count": 1, "train.env_steps": 200, "eval.episodes": 1}
 SOURCES = [{"train": EXAMPLES / "seq2seq" / "train.csv", "name": name} for name in "ab"]
+THUMBS = [row | {"label": index % 2} for index, row in enumerate(PAIRS)]
+TOOLS = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data.chat_template": "chatml",
+    "data.max_length": 512,
+    "env.tools": f"{EXAMPLES / 'calculator' / 'tools.py'}:calculator",
+}
 # An example, and the keys that change its outputs.
 RUNS = {recipe.parent.name: (recipe.parent.name, {}) for recipe in sorted(EXAMPLES.glob("*/recipe.toml"))} | {
     "search": ("retrieval", {"retrieval.method": "sigmoid", "search.candidates": EXAMPLES / "retrieval" / "pairs.csv"}),
@@ -42,6 +49,8 @@ RUNS = {recipe.parent.name: (recipe.parent.name, {}) for recipe in sorted(EXAMPL
         "text-generation",
         {"task": "reward-tuning", "reward": [{"discriminator": True, "warmup_steps": 0}]},
     ),
+    "kto": ("preference-tuning", {"preference.method": "kto", "data.train": THUMBS, "data.eval": THUMBS}),
+    "tools": ("reward-tuning", TOOLS | {"policy.epochs": 2}),
     "learner": (
         "seq2seq",
         {"data.train": None, "data.source": SOURCES, "optimizer": {"l1": 0.1, "l2": 0.1, "tracker": {}}},

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import burnish
+from burnish.data.packing import Example
 from burnish.models.loading import open_pretrained
 from tests import tiny
 from tests.models.outputs import our_logits
@@ -36,7 +37,7 @@ def test_kl_is_from_the_teacher_to_the_student_on_the_completions(recipe):
     student, teacher = (open_pretrained(str(recipe[key]), "generation") for key in ("model.name", "teacher.name"))
     (ids,) = student.tokenizer.encode(["123456"])
     size = student.tokenizer.vocabulary_rows
-    logits = [our_logits(each.load(), [ids])[0][3:, :size].astype(float) for each in (student, teacher)]
+    logits = [our_logits(each.load(), [Example(ids)])[3:, :size].astype(float) for each in (student, teacher)]
     log_p, log_q = (each - np.logaddexp.reduce(each, axis=1, keepdims=True) for each in logits)
     metrics = burnish.evaluate(recipe, {"data.eval": [{"prompt": "1234", "answer": "56"}]})
     assert metrics["kl"] == pytest.approx((np.exp(log_q) * (log_q - log_p)).sum(1).mean(), rel=1e-4)

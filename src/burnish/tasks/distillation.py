@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from burnish.data.cells import is_null_or_empty
+from burnish.data.cells import is_null, is_null_or_empty
 from burnish.data.column_names import by_name
 from burnish.data.columns import KEEP, WEIGHT, Columns, Form
 from burnish.data.conversation import prompt_from_json, prompt_to_json, text_or_messages
@@ -223,7 +223,8 @@ class DistillationReader:
 
 
 def _has_completion(row: Row, reader: ExchangeReader, columns: Columns) -> bool:
-    if "completion" in columns.named and is_null_or_empty(row.values.get(columns.named["completion"])):
+    is_missing = is_null if columns.table.has_nulls else is_null_or_empty
+    if "completion" in columns.named and is_missing(row.values.get(columns.named["completion"])):
         return False
     return ("messages" in columns or "completion" in columns) and bool(reader.exchanges())
 
