@@ -1,6 +1,6 @@
 """Writes the data of the calculator example, from a seed.
 
-lessons.jsonl    conversations that show the form of a call, on bare sums such as "What is 12 * 34?"
+lessons.jsonl    conversations that show the form of a call, on bare sums such as "What is 120 times 34?"
 train.jsonl      word problems, with their answers and no word on how to find them
 held-out.jsonl   further problems
 """
@@ -17,39 +17,48 @@ FUNCTION = {"name": "calculator", "description": calculator.__doc__, "parameters
 SCHEMA = {"type": "function", "function": FUNCTION | {"return": {"type": "string"}}}
 
 THINGS = ["apples", "bricks", "coins", "stamps", "nails", "books", "eggs", "tiles", "cards", "beads"]
+# The lessons have the first wording of each operation, and the problems have the others.
 WORDINGS = {
     "+": [
+        "What is {a} plus {b}?",
         "A shop has {a} {things} and gets {b} more. How many has it now?",
         "Ann has {a} {things}, and Bo has {b}. How many have they together?",
     ],
     "-": [
+        "What is {a} minus {b}?",
         "A shop has {a} {things} and sells {b}. How many are left?",
-        "Bo has {b} {things}, and needs {a}. How many are missing?",
+        "Ann has {a} {things} and loses {b}. How many remain?",
     ],
     "*": [
+        "What is {a} times {b}?",
         "There are {a} boxes with {b} {things} in each. How many {things} is that?",
         "A mill makes {a} {things} a day. How many does it make in {b} days?",
     ],
     "/": [
-        "{a} {things} are shared equally among {b} people. How many does each get?",
-        "A bag holds {b} {things}. How many bags do {a} {things} fill?",
+        "What is {a} divided by {b}?",
+        "{a} {things} are divided equally among {b} people. How many does each get?",
+        "Bo splits {a} {things} into {b} equal piles. How many are in a pile?",
     ],
 }
 
 
-def numbers(chance: random.Random) -> tuple[int, str, int]:
+def draw(chance: random.Random, wordings: slice) -> tuple[str, str]:
+    """A question, and the expression that answers it."""
     sign = chance.choice(list(WORDINGS))
-    right = chance.randint(12, 99)
     left = chance.randint(100, 999)
-    return (left * right if sign == "/" else left), sign, right
+    right = chance.randint(12, 99)
+    if sign == "/":
+        left *= right
+    question = chance.choice(WORDINGS[sign][wordings]).format(a=left, b=right, things=chance.choice(THINGS))
+    return question, f"{left} {sign} {right}"
 
 
 def lesson(chance: random.Random) -> dict:
-    expression = "{} {} {}".format(*numbers(chance))
+    question, expression = draw(chance, slice(1))
     result = calculator(expression)
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     messages = [
-        {"role": "user", "content": f"What is {expression}?"},
+        {"role": "user", "content": question},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": result},
         {"role": "assistant", "content": f"It is {result}."},
@@ -58,9 +67,8 @@ def lesson(chance: random.Random) -> dict:
 
 
 def problem(chance: random.Random) -> dict:
-    left, sign, right = numbers(chance)
-    prompt = chance.choice(WORDINGS[sign]).format(a=left, b=right, things=chance.choice(THINGS))
-    return {"prompt": prompt, "completion": calculator(f"{left} {sign} {right}")}
+    question, expression = draw(chance, slice(1, None))
+    return {"prompt": question, "completion": calculator(expression)}
 
 
 def write(name: str, rows: list[dict]) -> None:
