@@ -3,7 +3,8 @@
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -12,7 +13,9 @@ from rich import progress
 from rich.console import Console
 
 from burnish.cli.terminal import Results, notify
-from burnish.training.events import Event
+from burnish.metrics.mistakes import TITLES, Mistakes, cell_text
+from burnish.run.sweep import Sweep, describe, spelt
+from burnish.training.events import Callback, Event
 from burnish.training.files import MODEL_FOLDER, REPORT
 from burnish.training.folder import RunFolder
 
@@ -74,6 +77,12 @@ class ProgressDisplay:
             self._last_line_time = now
 
 
+@contextmanager
+def showing_progress() -> Iterator[Sequence[Callback]]:
+    with ProgressDisplay() as display:
+        yield [display]
+
+
 def _describe_step(event: Event) -> list[str]:
     parts = [f"step {event.step}/{event.steps}"]
     parts += [f"{key} {_format_number(event.metrics[key])}" for key in _METRICS_SHOWN if key in event.metrics]
@@ -108,6 +117,34 @@ def print_metrics(results: Results, metrics: Mapping[str, float]) -> None:
     width = max(len(name) for name in metrics)
     for name, value in metrics.items():
         results.print(f"{name:{width}}  {_format_number(value)}")
+
+
+def print_mistakes(results: Results, mistakes: Mistakes | None) -> None:
+    for name, entries in (mistakes or {}).items():
+        if entries:
+            # A text is of any length, so it goes last, where it pushes no column aside.
+            columns = sorted(entries[0], key=lambda column: column == "text")
+            results.print(f"\n{TITLES[name]}")
+            _print_table(results, [columns, *([cell_text(entry[column]) for column in columns] for entry in entries)])
+
+
+def print_sweep(results: Results, sweep: Sweep) -> None:
+    rows = [[*sweep.trials[0].keys, sweep.metric]]
+    for trial in sweep.trials:
+        outcome = _format_number(trial.score) if trial.error is None else f"failed: {trial.error}"
+        rows.append([*map(spelt, trial.keys.values()), outcome])
+    _print_table(results, rows)
+    if sweep.best is not None:
+        results.print(f"The best run has {describe(sweep.best.keys)}, and is in {sweep.best.folder}")
+    if sweep.report is not None:
+        results.print(f"The report that compares them is {sweep.report}")
+
+
+def _print_table(results: Results, rows: Sequence[Sequence[str]]) -> None:
+    lines = [[" ".join(cell.split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        results.print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def print_summary(results: Results, run: Path) -> None:

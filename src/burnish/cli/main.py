@@ -108,38 +108,76 @@ def train(
 
 
 @app.command()
+def sweep(
+    words: Recipe = None,
+    over: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=V1,V2,...", help="A key and its values to try. Repeat it for a grid."),
+    ] = None,
+) -> None:
+    """Train a run for each combination of values, and compare them."""
+    use_one_arena()  # Before the imports below start threads.
+    from burnish.cli.display import print_sweep, showing_progress
+    from burnish.errors import BurnishError
+    from burnish.recipe.keys import parse_alternatives
+    from burnish.run.sweep import run_sweep
+
+    recipe, overrides = _recipe_and_overrides(words)
+    alternatives: dict[str, list[object]] = {}
+    for key, values in map(parse_alternatives, over or ()):
+        alternatives.setdefault(key, []).extend(values)
+    results = claim_output()
+    finished = run_sweep(recipe, overrides, alternatives, showing_progress)
+    if _is_first_host():
+        print_sweep(results, finished)
+    if finished.report is None:
+        raise BurnishError("Every run of the sweep failed.")
+
+
+@app.command()
 def evaluate(
     words: RecipeOrRun = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     samples: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each generated text or episode, as JSON Lines.")
     ] = None,
+    mistakes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the figures by class and the worst rows, as JSON.")
+    ] = None,
 ) -> None:
     """Score a run's trained model, or a recipe's starting model, on data.eval or in its environment."""
-    from burnish.cli.display import print_metrics
+    from burnish.cli.display import print_metrics, print_mistakes
     from burnish.run import verbs
     from burnish.training.logs import json_line
 
     source, overrides = _recipe_and_overrides(words)
     results = claim_output()
-    metrics = verbs.evaluate(source, overrides, samples=samples and results.resolve(samples))
+    files = [file and results.resolve(file) for file in (samples, mistakes)]
+    evaluation = verbs.whole_evaluation(source, overrides, *files)
     if not _is_first_host():
         return
     if as_json:
-        results.print_json(json_line(metrics))
+        results.print_json(json_line(evaluation.metrics))
     else:
-        print_metrics(results, metrics)
+        print_metrics(results, evaluation.metrics)
+        print_mistakes(results, evaluation.mistakes)
 
 
 @app.command()
 def predict(
     input: Annotated[Path, typer.Option(metavar="FILE", help="The rows to predict for.")],
     words: RecipeOrRun = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A .csv or .parquet file has the input's columns too. Default: standard output."
+        ),
+    ] = None,
 ) -> None:
     """Write one line of JSON for each input row."""
     from burnish.run import verbs
     from burnish.run.output_files import check_output
+    from burnish.run.prediction_files import TABLE_FORMATS
     from burnish.training.files import write_lines
     from burnish.training.logs import json_line
 
@@ -148,6 +186,9 @@ def predict(
         check_output(output, "--output", source, overrides, inputs=[input])
 
     results = claim_output()
+    if output is not None and output.suffix.lower() in TABLE_FORMATS:
+        verbs.predict_into_table(source, overrides, input, output)
+        return
     lines = map(json_line, verbs.predict(source, overrides, input=input))
     if not _is_first_host():  # Every host must compute every prediction, but only one writes.
         output = Path(os.devnull)
@@ -156,6 +197,20 @@ def predict(
             results.print_json(line)
     else:
         write_lines(lines, results.resolve(output))
+
+
+@app.command()
+def chat(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN | model.name=NAME [key=value ...]", show_default=False)
+    ] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Show the starting model's reply too.")] = False,
+) -> None:
+    """Talk to a model. Each line, typed or piped, is a turn."""
+    from burnish.cli.chat import run_chat
+
+    source, overrides = _recipe_and_overrides(words)
+    run_chat(claim_output(), source, overrides, compare)
 
 
 @app.command()

@@ -33,6 +33,10 @@ class Results:
     def print(self, text: object = "") -> None:
         print(_fitted(str(text), self._stream), file=self._stream, flush=True)
 
+    def write(self, text: str) -> None:
+        """A part of a line."""
+        print(_fitted(text, self._stream), end="", file=self._stream, flush=True)
+
     def print_json(self, line: str) -> None:
         """Takes a line of `json_line`. JSON has its own escapes, so no encoding changes its value."""
         if not _is_unicode(self._stream):

@@ -4,7 +4,7 @@ It pads the prompts to one of a few shapes, and hands them to `token_loop.py` or
 through the compiled programs of `steps.py`. No gradient passes through any of it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,12 +75,13 @@ class Decoder:
         greedy: ArrayLike = False,
         capacity: int | None = None,
         replier: Replier | None = None,
+        watch: Callable[[Ids], None] | None = None,
     ) -> Generation:
         """One completion for each random key, those of one prompt side by side. A prompt is read once for all of them.
 
         `greedy` marks the samples of each prompt that take the likeliest token instead. Empty prompts are added up to
         `capacity`, so that a short batch needs no compilation of its own. Beam search gives each key of a prompt
-        the one best completion, and takes no `replier`.
+        the one best completion, and takes no `replier` and no `watch`.
         """
         prompt_count, samples = keys.shape
         padded_count = max(capacity or 0, prompt_count)
@@ -104,6 +105,7 @@ class Decoder:
                 constraints=self.constraints,
                 stop=self.stop,
                 replier=replier,
+                watch=watch,
             )
             generation = loop(flat_model, ids, lengths, context, padded_keys.ravel(), is_greedy.ravel())
         else:

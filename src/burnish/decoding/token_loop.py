@@ -4,7 +4,7 @@ Each row has its own length. With a `Replier`, a row that ends its turn may wait
 read it on its own cache, and go on. What a row has drawn is never tokenised again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -74,6 +74,8 @@ class TokenLoop:
     constraints: Constraints
     stop: StopTexts
     replier: Replier | None
+    watch: Callable[[Ids], None] | None
+    """It is given the first row's present turn, each time that has grown."""
 
     def __call__(
         self,
@@ -103,6 +105,8 @@ class TokenLoop:
             # The cache may hold rows that wait or have ended. What is drawn for those is thrown away.
             is_drawing = state.is_drawing[cached]
             state.append(cached[is_drawing], tokens[is_drawing], log_probs[is_drawing])
+            if self.watch is not None and is_drawing[0]:
+                self.watch(state.turn(cached[0]))
             self._end_turns(state, cached[is_drawing], tokens[is_drawing])
             self._take_replies(state)
             is_live = state.is_drawing | state.is_waiting

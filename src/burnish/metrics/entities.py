@@ -1,7 +1,7 @@
 """Precision, recall and F1 of whole entities, as the CoNLL script and seqeval's default mode count them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 OUTSIDE = "O"
 # Beyond seqeval, BMES's M is read as I, and BILOU's L and U as E and S.
@@ -29,6 +29,11 @@ def entities(tags: Sequence[str], bare: bool = False) -> set[tuple[str, int, int
     return set(found)
 
 
+def are_bare(all_tags: Iterable[str]) -> bool:
+    """Whether they are prefixes with no type. Among other tags, a lone E or S is a part of speech."""
+    return set(all_tags) <= _BARE_TAGS
+
+
 def _split_tag(tag: str, bare: bool) -> tuple[str, str]:
     match = _PREFIXED.fullmatch(f"{tag}-" if bare else tag)
     if match is None:
@@ -38,9 +43,7 @@ def _split_tag(tag: str, bare: bool) -> tuple[str, str]:
 
 def entity_scores(predicted: Sequence[Sequence[str]], true: Sequence[Sequence[str]]) -> dict[str, float]:
     """F1, precision and recall over all the sentences' entities, and accuracy over their words."""
-    all_tags = {tag for tags in (*predicted, *true) for tag in tags}
-    # Among other tags, a lone E or S is a part of speech.
-    bare = all_tags <= _BARE_TAGS
+    bare = are_bare(tag for tags in (*predicted, *true) for tag in tags)
     correct_count = predicted_count = true_count = 0
     correct_words = all_words = 0
     for predicted_tags, true_tags in zip(predicted, true, strict=True):

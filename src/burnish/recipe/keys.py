@@ -39,6 +39,8 @@ _VERBATIM = re.compile(
 # Their own syntax gives a backslash its meaning.
 _WITH_OWN_ESCAPES = re.compile(r"reward\.\d+\.pattern|data\.delimiter")
 _ESCAPE = re.compile(r"\\[nrt]")
+# A text in quotes, or one character. An apostrophe within a word opens no quotes.
+_TOKEN_OF_VALUES = re.compile(r"""(?<!\w)(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)
 
 
 def flatten(value: Any, key: str = "") -> Keys:
@@ -102,6 +104,22 @@ def parse_override(text: str) -> tuple[str, Any]:
     if _VERBATIM.fullmatch(key) and not isinstance(parsed, str) and not is_list_of_texts:
         return key, value
     return key, parsed
+
+
+def parse_alternatives(text: str) -> tuple[str, list[Any]]:
+    """`key=one,another`. A comma within brackets or quotes belongs to its value, as in `policy.clip=0.2,[0.2,0.28]`."""
+    key, equals, values = text.partition("=")
+    if not equals or not key.strip() or not values:
+        raise BurnishError(f'"{text}" should give a key and the values to try, as in KEY=ONE,ANOTHER.')
+    pieces = [""]
+    depth = 0
+    for token in _TOKEN_OF_VALUES.findall(values):
+        depth += (token in "[{") - (token in "]}")
+        if token == "," and depth == 0:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    return key.strip(), [parse_override(f"{key}={piece.strip()}")[1] for piece in pieces]
 
 
 def warn_of_bare_escape(override: str) -> None:

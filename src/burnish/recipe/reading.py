@@ -89,6 +89,14 @@ def run_folder_of(source: Source) -> RunFolder | None:
     return folder
 
 
+def as_keys(overrides: Overrides) -> Keys:
+    """The same overrides as a mapping, to which a caller can add its own."""
+    if not isinstance(overrides, Mapping):
+        for override in _words(overrides):
+            warn_of_bare_escape(override)
+    return dict(_pairs(overrides))
+
+
 def keys_set_by(overrides: Overrides) -> set[str]:
     keys: set[str] = set()
     for key, value in _pairs(overrides):

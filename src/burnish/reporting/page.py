@@ -33,6 +33,7 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
         evaluation=summary.last_evaluation(runs),
         differences=summary.recipe_differences(runs),
         skips=[summary.describe_skips(run) for run in runs],
+        mistakes=[summary.mistake_tables(run) for run in runs],
         samples=[summary.compare_samples(run) for run in runs],
         charts=_charts_by_section(runs),
     )

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from burnish.errors import BurnishError
-from burnish.training.files import METRICS, RECIPE, SAMPLES
+from burnish.training.files import MANIFEST, METRICS, MISTAKES, RECIPE, SAMPLES, read_preview
 
 Record = dict[str, Any]
 """A line of metrics.jsonl or of samples.jsonl."""
@@ -47,6 +47,8 @@ class Run:
     """The samples of the first step that has any. It is empty if no later step has."""
     last_samples: list[Record]
     """The samples of the last step that has any."""
+    mistakes: Record
+    """The line of mistakes.jsonl for the exported step, or else the last. It is empty if there is none."""
 
     def values(self, key: str) -> np.ndarray:
         return self.series[key].values if key in self.series else np.empty(0)
@@ -83,6 +85,10 @@ def _read_run(folder: Path, name: str) -> Run:
     except tomllib.TOMLDecodeError as error:
         raise BurnishError(f"{folder / RECIPE} is not valid TOML: {error}. Mend it, or leave this run out.") from None
     first_samples, last_samples = _read_samples(folder / SAMPLES)
+    preview = read_preview(folder)
+    has_both_evaluations = all(side and side[0].get("split") == "eval" for side in (first_samples, last_samples))
+    if preview.get("before") and preview.get("after") and not has_both_evaluations:
+        first_samples, last_samples = preview["before"], preview["after"]
     return Run(
         name=name,
         recipe=recipe,
@@ -90,6 +96,7 @@ def _read_run(folder: Path, name: str) -> Run:
         series=_read_series(folder / METRICS),
         first_samples=first_samples,
         last_samples=last_samples,
+        mistakes=_read_mistakes(folder),
     )
 
 
@@ -159,6 +166,16 @@ def _read_samples(path: Path) -> tuple[list[Record], list[Record]]:
     return first_training or last_training, last_evaluation
 
 
+def _read_mistakes(folder: Path) -> Record:
+    manifest = next(iter(_objects([b"".join(_lines(folder / MANIFEST))])), {})
+    exported = manifest.get("exported") if manifest.get("finished") else None
+    chosen: Record = {}
+    for record in _parse(_lines(folder / MISTAKES)):
+        if exported is None or record["step"] <= exported:
+            chosen = record
+    return chosen
+
+
 def _first_and_last_step(records: Iterable[Record]) -> tuple[list[Record], list[Record]]:
     """Returns the records of the first step and of the last. If there is only one step, it counts as the last."""
     first: list[Record] = []
@@ -179,10 +196,14 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _parse(lines: Iterable[bytes]) -> Iterator[Record]:
+    return (record for record in _objects(lines) if isinstance(record.get("step"), int))
+
+
+def _objects(lines: Iterable[bytes]) -> Iterator[Record]:
     for line in lines:
         try:
             record = from_json(line)
         except ValueError:  # A kill, or a writer that is still at work, leaves a torn line.
             continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int):
+        if isinstance(record, dict):
             yield record

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from burnish.errors import listing
+from burnish.metrics.mistakes import TITLES, cell_text
 from burnish.reporting.charts import format_number
 from burnish.reporting.runs import EVAL, Record, Run
 
@@ -19,13 +20,14 @@ _TITLES = {
     "kl": "KL",
     "entropy": "Entropy",
     "accuracy": "Accuracy",
+    "f1": "F1",
     "perplexity": "Perplexity",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
     "skipped_total": "Skipped so far",
 }
-_HEADLINE_METRICS = ("reward", "return", "accuracy", "loss", "perplexity", "kl")
+_HEADLINE_METRICS = ("reward", "return", "accuracy", "f1", "loss", "perplexity", "kl")
 _MOST_PROMPTS = 6
 _MOST_COMPLETIONS = 2
 _MOST_CHARACTERS = 2000
@@ -181,6 +183,25 @@ def describe_skips(run: Run) -> str:
 
 def _plural(noun: str, count: int) -> str:
     return f"{noun}s" if count > 1 else noun
+
+
+# Mistakes
+
+
+class MistakeTable(NamedTuple):
+    name: str
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def mistake_tables(run: Run) -> list[MistakeTable]:
+    tables = []
+    for name, title in TITLES.items():
+        if entries := run.mistakes.get(name):
+            rows = [[cell_text(value) for value in entry.values()] for entry in entries]
+            tables.append(MistakeTable(name, title, list(entries[0]), rows))
+    return tables
 
 
 # Samples

@@ -1,7 +1,8 @@
 """An agent in an environment: its job for the loop, its plan, and its use after training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from burnish.control.folder import check_fits, describe
 from burnish.control.task import Control
 from burnish.data.dataset import chunks
 from burnish.data.readers import read_table
-from burnish.data.table import Tally, warn_of_changes
+from burnish.data.table import Table, Tally, warn_of_changes
 from burnish.errors import BurnishError, listing
 from burnish.learner.learner import Learner
 from burnish.models.tensors import Dtype
@@ -26,7 +27,7 @@ from burnish.run.own_weights import export_weights, load_weights
 from burnish.run.trained_model import TrainedModel
 from burnish.training.folder import MODEL_FOLDER, RunFolder
 from burnish.training.loop import Course
-from burnish.training.state import MODEL, Evaluation
+from burnish.training.state import MODEL, Evaluation, Sample
 from burnish.training.step import Learning, Step
 from burnish.weights import weights_in_role, weights_of, with_weights
 
@@ -41,6 +42,9 @@ class ControlJob:
         self._control = control
         self.prepare = control.prepare
         self.evaluate = control.evaluate
+
+    def preview(self, model: Any) -> Sequence[Sample]:
+        return []
 
     def describe(self, folder: Path) -> None:
         describe(self._control, folder)
@@ -108,11 +112,17 @@ class ControlInference:
         self._control = Control(recipe)
 
     def evaluate(self) -> Evaluation:
-        return self._control.evaluate({MODEL: self._load_agent()})
+        return self._control.evaluate({MODEL: self._agent})
+
+    def load(self) -> None:
+        _ = self._agent
+
+    def read(self, input: Any) -> Table:
+        return read_table(input, keep_blank_rows=True)
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
-        table = read_table(input, keep_blank_rows=True)
-        agent = self._load_agent()
+        table = self.read(input)
+        agent = self._agent
         if _OBSERVATION_COLUMN not in table.columns:
             raise BurnishError(
                 f'{table.name} has the columns {listing(table.columns)}, but needs "{_OBSERVATION_COLUMN}".'
@@ -129,9 +139,10 @@ class ControlInference:
     def export(self, folder: Path, adapter: bool, dtype: Dtype) -> None:
         if dtype != "float32":
             raise BurnishError(f"An agent is exported in float32 only, and not in {dtype}. Remove --dtype.")
-        ControlJob(self._control).export(self._load_agent(), folder)
+        ControlJob(self._control).export(self._agent, folder)
 
-    def _load_agent(self) -> Agent:
+    @cached_property
+    def _agent(self) -> Agent:
         trained = self._trained
         if trained is None:
             return _starting_agent(self._control, self._recipe)

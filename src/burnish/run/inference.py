@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import jax
 from burnish.data.columns import for_prediction
 from burnish.data.dataset import Dataset, chunks
 from burnish.data.readers import read_table
-from burnish.data.table import Tally, warn_of_changes
+from burnish.data.table import Table, Tally, warn_of_changes
 from burnish.errors import BurnishError
 from burnish.hub import Checkpoint
 from burnish.mesh import hosts
@@ -58,6 +58,12 @@ class Inference(Protocol):
     """What can be done with a model without training it. Its weights are loaded only when one of these is called."""
 
     def evaluate(self) -> Evaluation: ...
+
+    def load(self) -> None:
+        """Loads what `predict` needs, which it then keeps."""
+
+    def read(self, input: Any) -> Table:
+        """The rows that `predict` would read, each of which gets one prediction."""
 
     def predict(self, input: Any) -> Iterator[dict[str, Any]]:
         """The input and the model are opened at once, and the rows are read as predictions are asked for."""
@@ -307,21 +313,40 @@ class TaskInference:
             models[REFERENCE] = load_start()
         return setup.evaluate(models, dataset)
 
-    def predict(self, input: Any) -> Iterator[dict[str, Any]]:
+    @cached_property
+    def for_prediction(self) -> Setup:
         recipe = self.recipe
         if recipe.data.too_long == "drop":  # Each row needs its output.
             recipe = recipe.with_keys("data", too_long="cut")
         setup = self._set_up(recipe)
         check_divides(setup.shapes)
+        return setup
+
+    @cached_property
+    def model(self) -> Model:
+        return self._load_model(self.for_prediction, lambda: self.starting_model)
+
+    @cached_property
+    def starting_model(self) -> Model:
+        return self._load_starting_model(self.for_prediction)
+
+    def load(self) -> None:
+        _ = self.model
+
+    def read(self, input: Any) -> Table:
+        return read_table(input, self.recipe.data, keep_blank_rows=True)
+
+    def predict(self, input: Any) -> Iterator[dict[str, Any]]:
+        setup = self.for_prediction
         predictor = setup.task.predictor
-        table = read_table(input, setup.recipe.data, keep_blank_rows=True)
+        table = self.read(input)
         columns = for_prediction(table, predictor.forms, setup.task.reader.forms, setup.recipe.data)
         columns = setup.interpreted(columns)
-        model = self._load_model(setup, partial(self._load_starting_model, setup))
+        model = self.model
 
         def predictions() -> Iterator[dict[str, Any]]:
             tally = Tally()
-            batches = chunks(columns.rows(tally), recipe.eval.batch_size)
+            batches = chunks(columns.rows(tally), setup.recipe.eval.batch_size)
             yield from predictor.predict(model, batches, columns, tally)
             warn_of_changes(table, tally)
 

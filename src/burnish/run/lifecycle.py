@@ -217,6 +217,7 @@ class _WithFirstRound:
         self._job = job
         self._waiting = [first_round]
         self.evaluate = job.evaluate
+        self.preview = job.preview
         self.describe = job.describe
         self.export = job.export
 

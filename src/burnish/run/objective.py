@@ -29,7 +29,7 @@ from burnish.nn.scope import open_scope
 from burnish.noise import fold
 from burnish.run.batches import Batches, TrainingData
 from burnish.run.own_weights import export_weights
-from burnish.training.state import MODEL, Evaluation, Measured, Models, Round, State, Update
+from burnish.training.state import MODEL, Evaluation, Measured, Models, Round, Sample, State, Update
 from burnish.training.step import means, total
 from burnish.weights import Flat, Weights, weights_in_role, with_weights
 
@@ -270,6 +270,9 @@ class ObjectiveJob:
                         f'The loss or another metric gives "{min(repeated)}" already. Rename the metric.'
                     )
                 taken.update(names)
+
+    def preview(self, model: Any) -> Sequence[Sample]:
+        return []
 
     def describe(self, folder: Path) -> None:
         """A user's model is described by their own code, so the folder stays empty."""

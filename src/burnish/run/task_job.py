@@ -41,7 +41,7 @@ from burnish.tasks.task import Draw
 from burnish.training.balance import Balancing
 from burnish.training.loop import Course
 from burnish.training.settings import TrainSettings
-from burnish.training.state import MODEL, Evaluation, Metrics, Models, Round, State, Update
+from burnish.training.state import MODEL, Evaluation, Metrics, Models, Round, Sample, State, Update
 from burnish.training.step import Step
 from burnish.transformer.splitting import check_divides
 from burnish.transformer.tokens import tokens_in
@@ -162,6 +162,11 @@ class TaskJob:
         if self._held_out is None:
             return None
         return self.setup.evaluate(models, self._held_out)
+
+    def preview(self, model: Model) -> Sequence[Sample]:
+        if self._held_out is None or self.setup.task.preview is None:
+            return []
+        return self.setup.task.preview(model, self._held_out)
 
     def describe(self, folder: Path) -> None:
         write_description(self.setup.pretrained, folder)

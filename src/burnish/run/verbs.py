@@ -16,6 +16,7 @@ from typing import Any, cast, get_args
 import jax
 import optax
 
+from burnish.data.table import Tally
 from burnish.disk import PARTIAL_NAME, partial_path
 from burnish.errors import BurnishError, brief, listing
 from burnish.hub import CONFIG
@@ -32,6 +33,7 @@ from burnish.run.memory_advice import advising_on_memory
 from burnish.run.output_files import check_output, check_output_folder, paths_read
 from burnish.run.plan import TaskPlan, plan_task
 from burnish.run.plan_text import plan_lines
+from burnish.run.prediction_files import write_table
 from burnish.run.recipe_request import RecipeRequest
 from burnish.training.allocator import reusing_memory
 from burnish.training.compilation import keep_compiled_programs
@@ -39,7 +41,7 @@ from burnish.training.events import Callback
 from burnish.training.files import write_lines
 from burnish.training.folder import REPORT, RunFolder
 from burnish.training.logs import json_line
-from burnish.training.state import Metrics
+from burnish.training.state import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -123,21 +125,39 @@ def detailed_plan(source: Source, overrides: Overrides = (), examples: Path | No
         return plan_control(recipe) if recipe.is_control else plan_task(recipe, inputs, examples)
 
 
-def evaluate(recipe: Source = None, overrides: Overrides = (), *, samples: PathLike | None = None) -> Metrics:
+def evaluate(
+    recipe: Source = None,
+    overrides: Overrides = (),
+    *,
+    samples: PathLike | None = None,
+    mistakes: PathLike | None = None,
+) -> Metrics:
     """Scores a run's trained model, or a recipe's starting model, on `data.eval` or in its environment.
 
-    With `samples`, it writes each text or episode that it generates to that file, as a line of JSON.
+    With `samples`, it writes each text or episode that it generates to that file, as a line of JSON. With `mistakes`,
+    it writes a classifier's or a tagger's figures by class, commonest confusions and worst rows, as one object.
     """
-    if samples is not None:
-        check_output(Path(samples), "--samples", recipe, overrides)
-    model, layout = open_for_inference(recipe, overrides)
+    return whole_evaluation(recipe, overrides, samples, mistakes).metrics
+
+
+def whole_evaluation(
+    source: Source, overrides: Overrides, samples: PathLike | None, mistakes: PathLike | None
+) -> Evaluation:
+    files = {
+        flag: Path(file) for flag, file in {"--samples": samples, "--mistakes": mistakes}.items() if file is not None
+    }
+    for flag, file in files.items():
+        check_output(file, flag, source, overrides)
+    model, layout = open_for_inference(source, overrides)
     with working(layout), advising_on_memory():
         evaluation = model.evaluate()
-    if samples is not None:
-        if not evaluation.samples:
-            logger.warning("This evaluation has no samples, so %s is empty.", samples)
-        hosts.on_first(write_lines)(map(json_line, evaluation.samples), Path(samples))
-    return evaluation.metrics
+
+    contents = {"--samples": evaluation.samples, "--mistakes": [evaluation.mistakes] if evaluation.mistakes else []}
+    for flag, file in files.items():
+        if not contents[flag]:
+            logger.warning("This evaluation has no %s, so %s is empty.", flag.removeprefix("--"), file)
+        hosts.on_first(write_lines)(map(json_line, contents[flag]), file)
+    return evaluation
 
 
 def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> Iterator[dict[str, Any]]:
@@ -152,6 +172,15 @@ def predict(recipe: Source = None, overrides: Overrides = (), *, input: Any) -> 
             return next(predictions, None)
 
     return iter(next_prediction, None)
+
+
+def predict_into_table(source: Source, overrides: Overrides, input: Any, output: Path) -> None:
+    """Writes the predictions beside the input's own columns, in the format that the file's ending names."""
+    model, layout = open_for_inference(source, overrides)
+    with working(layout), advising_on_memory():
+        table = model.read(input)
+        predictions = list(model.predict(table))
+    hosts.on_first(write_table)(output, table.columns, zip(table.rows(Tally()), predictions, strict=True))
 
 
 def export(

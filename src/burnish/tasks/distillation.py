@@ -37,7 +37,7 @@ from burnish.tasks.generating import Completer, row_keys
 from burnish.tasks.prompting import PROMPT_KEYS, Prompting, interpret_prompts, with_chat_noted
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import Draw, SpeltExample, Task, TaskKind, TaskObjective, TrainingColumns
-from burnish.tasks.text_generation import TextReader, examples_of, perplexity_of, text_reader
+from burnish.tasks.text_generation import TextReader, examples_of, last_prompt, perplexity_of, text_reader
 from burnish.training.state import MODEL, Evaluation, Models, Round, Sample, State, Update
 from burnish.training.step import means, measure
 
@@ -330,11 +330,13 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
         fixed={TEACHER: cache(partial(open_teacher, settings, pretrained))},
         decoded_rows=math.ceil(settings.teacher.sampled_share * settings.train.batch_size),
     )
+    completer = Completer(settings, prompting, decoder)
     return Task(
         reader=DistillationReader(settings=settings, texts=text_reader(prompting, pretrained, has_metrics=False)),
         objective=objective,
         evaluate=distillation.evaluate,
-        predictor=Completer(settings, prompting, decoder).as_predictor(),
+        predictor=completer.as_predictor(),
+        preview=partial(completer.preview, last_prompt),
     )
 
 

@@ -9,9 +9,9 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -22,10 +22,12 @@ from burnish.data.table import Row, Tally
 from burnish.data.tokenizer import Ids
 from burnish.data.tool_turns import ToolTurns, assistant_message, tool_message
 from burnish.decoding.generate import Decoder
+from burnish.decoding.settings import DecodeSettings
 from burnish.decoding.token_loop import Generation
 from burnish.errors import BurnishError
 from burnish.mesh import hosts
 from burnish.models.model import Model
+from burnish.rl.env_settings import EnvSettings
 from burnish.rl.episode import Episode, Prompt, ToolUse
 from burnish.rl.toolbox import ToolAnswer, Toolbox
 from burnish.tasks.prompting import Prompting
@@ -34,6 +36,22 @@ logger = logging.getLogger(__name__)
 
 LoadToolbox = Callable[[], Toolbox]
 """Runs the user's files when first called. Export never calls it, so it works without them."""
+
+
+class Watcher(Protocol):
+    """Follows a single episode while it is played."""
+
+    def drew(self, turn: Ids) -> None:
+        """Gets the present turn, each time that it has grown."""
+
+    def tools_answered(self, answers: Sequence[Message]) -> None: ...
+
+
+def player_for(env: EnvSettings, prompting: Prompting, decode: DecodeSettings) -> "Player":
+    if env.has_tools and decode.strategy == "beam":
+        raise BurnishError('Beam search cannot wait for a tool. Use the strategy "greedy" or "sample".')
+    load_toolbox = cache(partial(Toolbox, env)) if env.has_tools else None
+    return Player(prompting.decoder(decode), prompting, load_toolbox, env.max_turns)
 
 
 @dataclass(frozen=True)
@@ -45,19 +63,31 @@ class Player:
     max_turns: int
 
     def play(
-        self, model: Model, prompts: Sequence[Prompt], keys: np.ndarray, capacity: int | None, greedy: ArrayLike = False
+        self,
+        model: Model,
+        prompts: Sequence[Prompt],
+        keys: np.ndarray,
+        capacity: int | None,
+        greedy: ArrayLike = False,
+        watcher: Watcher | None = None,
+        environments: dict[int, Any] | None = None,
     ) -> list[Episode]:
-        """An episode for each key, those of one prompt side by side. The arguments are as `Decoder` takes them."""
+        """An episode for each key, those of one prompt side by side. `keys`, `capacity` and `greedy` are `Decoder`'s.
+
+        `environments`, by their rows, go on from an earlier episode. Without them, each episode gets a new one.
+        """
+        watch = None if watcher is None else watcher.drew
         samples = keys.shape[1]
         repeated = [prompt for prompt in prompts for _ in range(samples)]
         if self.load_toolbox is None:
-            generation = self.decoder(model, [prompt.ids for prompt in prompts], keys, greedy, capacity)
+            generation = self.decoder(model, [prompt.ids for prompt in prompts], keys, greedy, capacity, watch=watch)
             return self._single_turns(repeated, generation)
 
         own_groups = hosts.own_share(len(prompts))
         own_rows = range(own_groups.start * samples, own_groups.stop * samples)
-        repeated, environments = self._with_environments(repeated, own_rows)
-        exchanges = _Exchanges(self, repeated, environments, own_rows)
+        if environments is None:
+            repeated, environments = self.with_environments(repeated, own_rows)
+        exchanges = _Exchanges(self, repeated, environments, own_rows, watcher)
 
         ids = [prompt.ids for prompt in repeated]
         if all(np.array_equal(ids[row], ids[row - row % samples]) for row in range(len(ids))):
@@ -66,7 +96,7 @@ class Player:
             greedy = np.broadcast_to(greedy, keys.shape).reshape(-1, 1)
             keys = keys.reshape(-1, 1)
             capacity = None if capacity is None else capacity * samples
-        return exchanges.episodes(self.decoder(model, ids, keys, greedy, capacity, exchanges))
+        return exchanges.episodes(self.decoder(model, ids, keys, greedy, capacity, exchanges, watch))
 
     @property
     def tools(self) -> Sequence[Message]:
@@ -94,11 +124,10 @@ class Player:
             for row, (prompt, ids, text) in enumerate(zip(prompts, all_ids, texts, strict=True))
         ]
 
-    def _with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Any]]:
+    def with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Any]]:
         """Makes this host's environments, by their rows. What one returns from `reset` joins its prompt."""
-        assert self.load_toolbox is not None
-        toolbox = self.load_toolbox()
-        if toolbox.environment_class is None:
+        toolbox = None if self.load_toolbox is None else self.load_toolbox()
+        if toolbox is None or toolbox.environment_class is None:
             return list(prompts), {}
         with hosts.each_alone():
             made = {row: toolbox.new_environment(_whole_row(prompts[row])) for row in own_rows}
@@ -161,7 +190,12 @@ class _Exchange:
 
 class _Exchanges:
     def __init__(
-        self, player: Player, prompts: Sequence[Prompt], environments: dict[int, Any], own_rows: range
+        self,
+        player: Player,
+        prompts: Sequence[Prompt],
+        environments: dict[int, Any],
+        own_rows: range,
+        watcher: Watcher | None,
     ) -> None:
         assert player.load_toolbox is not None
         self._player = player
@@ -169,6 +203,7 @@ class _Exchanges:
         self._exchanges = [_Exchange(prompt, prompt.ids) for prompt in prompts]
         self._environments = environments
         self._own_rows = own_rows
+        self._watcher = watcher
         self._running: dict[int, Future[list[ToolAnswer]]] = {}
 
     def hear(self, row: int, turn: Ids) -> bool:
@@ -191,6 +226,8 @@ class _Exchanges:
             numbered = enumerate(zip(exchange.pending, answers, strict=True), exchange.call_count)
             messages = [tool_message(call, number, text) for number, (call, (text, _)) in numbered]
             exchange.answers_by_turn.append(messages)
+            if self._watcher is not None:
+                self._watcher.tools_answered(messages)
             exchange.failures += [failure for _, failure in answers if failure is not None]
             exchange.read_last = self._player.tool_turns.encode_answers(messages, exchange.asked)
         return [self._exchanges[row].read_last for row in rows]

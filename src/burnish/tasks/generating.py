@@ -1,13 +1,14 @@
 """Generates the completions of prompts, for prediction and for evaluation. Every task that writes text uses it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from burnish.data.columns import Columns
-from burnish.data.dataset import keep_long_row
+from burnish.data.dataset import Dataset, Record, keep_long_row
+from burnish.data.packing import power_of_two
 from burnish.data.table import Row, Tally
 from burnish.data.tokenizer import Ids
 from burnish.data.unused import count_unused
@@ -17,12 +18,21 @@ from burnish.noise import fold
 from burnish.tasks.prompting import PROMPT_FORMS, Prompting
 from burnish.tasks.settings import TaskSettings
 from burnish.tasks.task import Prediction, Predictor
+from burnish.training.state import Sample
+
+_PROMPTS_PREVIEWED = 4
+_RECORDS_SURVEYED = 64
 
 
 def row_keys(seed: int, start: int, rows: int, samples: int = 1) -> np.ndarray:
     """Sampling keys [row, sample] that depend on a row's place in its file, and not on the batch or the step."""
     places = np.arange(start, start + rows)
     return fold(seed, "rows", places[:, None], np.arange(samples)[None, :])
+
+
+def capacity_for(rows: int, start: int, batch_size: int) -> int:
+    """Each size of batch is compiled. So a last one is padded like those before, and a first to a power of two."""
+    return batch_size if start > 0 else min(batch_size, power_of_two(rows))
 
 
 def finish_of(ended: bool) -> str:
@@ -54,8 +64,7 @@ class Completer:
         room = self.prompt_room
         prompts = [self.prompting.cut_prompt(prompt, room) for prompt in prompts]
         keys = row_keys(self.settings.seed, start, len(prompts))
-        # A short last batch is padded to the size of the earlier ones, so that it needs no compilation of its own.
-        capacity = self.settings.eval.batch_size if start > 0 else None
+        capacity = capacity_for(len(prompts), start, self.settings.eval.batch_size)
         generation = self.decoder(model, prompts, keys, capacity=capacity)
         all_ids = generation.completions()
         texts = self.prompting.texts_of(all_ids, self.decoder)
@@ -77,6 +86,19 @@ class Completer:
             for completion in self.complete(model, prompts, start):
                 yield {"completion": completion.text, "finish": finish_of(completion.ended)}
             start += len(rows)
+
+    def preview(self, prompt_of: Callable[[Record], Ids], model: Model, dataset: Dataset) -> list[Sample]:
+        """What the model writes for the first few records, for the report. It is empty if there is no room to write."""
+        if self.prompting.room_beside(self.decoder.max_new_tokens) < 1:
+            return []
+        records = next(iter(dataset.batches(_RECORDS_SURVEYED)))
+        distinct = {tuple(prompt.tolist()): prompt for prompt in map(prompt_of, records)}
+        prompts = list(distinct.values())[: min(_PROMPTS_PREVIEWED, self.settings.eval.batch_size)]
+        completions = self.complete(model, prompts, start=0)
+        return [
+            {"prompt": self.prompting.tokenizer.spell(prompt), "completion": completion.text}
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
 
     def as_predictor(self) -> Predictor:
         return Predictor(forms=PROMPT_FORMS, predict=self.predict, usage=self.prompting.usage)

@@ -8,6 +8,7 @@ that needs no pairs, as KTO, has its parts in `labelled_completions.py`.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -256,7 +257,11 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
     task = _of_pairs(settings, pretrained) if method.paired else _of_labelled_completions(settings, pretrained)
     needs_copy = method.reads_reference and not pretrained.is_own_reference
     objective = replace(task.objective, trains_with_reference=needs_copy, evaluates_with_reference=needs_copy)
-    return replace(task, objective=objective)
+    if not method.generates:
+        return replace(task, objective=objective)
+    prompting = Prompting(settings.data, pretrained)
+    completer = Completer(settings, prompting, prompting.decoder(settings.decode))
+    return replace(task, objective=objective, preview=partial(completer.preview, itemgetter("prompt")))
 
 
 def _of_labelled_completions(settings: TaskSettings, pretrained: Pretrained) -> Task:

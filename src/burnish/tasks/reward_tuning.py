@@ -33,9 +33,8 @@ from burnish.rl.reward_kinds import build_rewards
 from burnish.rl.rewards import Completions, Reward, TrainerState
 from burnish.rl.rollout import Rollout, score_episodes
 from burnish.rl.symptoms import Symptoms
-from burnish.rl.toolbox import Toolbox
-from burnish.tasks.episodes import Player
-from burnish.tasks.generating import Completer, finish_of, row_keys
+from burnish.tasks.episodes import Player, player_for
+from burnish.tasks.generating import Completer, capacity_for, finish_of, row_keys
 from burnish.tasks.policy_updates import PolicyUpdates, episode_example
 from burnish.tasks.prompting import PROMPT_FORMS, PROMPT_KEYS, Prompting, interpret_prompts, with_chat_noted
 from burnish.tasks.reward_prompts import (
@@ -215,7 +214,7 @@ def _predict_episodes(
             keep_long_row(row, len(prompt.ids), room, settings.data, tally)
             ids = prompting.cut_prompt(prompt.ids, room)
             prompts.append(Prompt(ids, prompt.raw, row_for_rewards(settings, row, reader, columns)))
-        capacity = settings.eval.batch_size if start > 0 else None
+        capacity = capacity_for(len(rows), start, settings.eval.batch_size)
         for episode in player.play(model, prompts, row_keys(settings.seed, start, len(rows)), capacity):
             yield episode.described() | {"finish": finish_of(episode.ended)}
         start += len(rows)
@@ -233,13 +232,11 @@ def _predictor(settings: TaskSettings, player: Player) -> Predictor:
 
 
 def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
-    if settings.env.has_tools and "beam" in (settings.decode.strategy, settings.eval.decode.strategy):
-        raise BurnishError('Beam search cannot wait for a tool. Use the strategy "greedy" or "sample".')
     prompting = Prompting(settings.data, pretrained)
-    decoder = prompting.decoder(settings.decode)
-    load_toolbox = cache(partial(Toolbox, settings.env)) if settings.env.has_tools else None
-    player = Player(decoder, prompting, load_toolbox, settings.env.max_turns)
-    eval_player = replace(player, decoder=prompting.decoder(settings.eval.decode))
+    player = player_for(settings.env, prompting, settings.decode)
+    decoder = player.decoder
+    load_toolbox = player.load_toolbox
+    eval_player = replace(player_for(settings.env, prompting, settings.eval.decode), load_toolbox=load_toolbox)
     config = _method_config(settings, decoder)
 
     discriminator = Discriminator(prompting.example, decoder.max_new_tokens)

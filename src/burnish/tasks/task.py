@@ -18,7 +18,7 @@ from burnish.models.loading import Pretrained
 from burnish.models.model import HeadKind, Model
 from burnish.tasks.settings import TaskSettings
 from burnish.training.events import Callback
-from burnish.training.state import Evaluation, Models, Round, State, Update
+from burnish.training.state import Evaluation, Models, Round, Sample, State, Update
 
 Prediction = dict[str, Any]
 
@@ -144,6 +144,8 @@ class Task:
     objective: TaskObjective
     evaluate: Evaluate
     predictor: Predictor
+    preview: Callable[[Model, Dataset], list[Sample]] | None = None
+    """For a task whose evaluation writes no texts: a few of them, which the report shows from before and after."""
 
 
 TrainingColumns = Callable[[Sequence[Form]], list[Columns]]

@@ -18,6 +18,7 @@ from burnish.data.table import Row, Tally
 from burnish.errors import BurnishError, listing
 from burnish.losses import Weighted, cross_entropy, sigmoid_cross_entropy
 from burnish.metrics.classes import ClassCounts
+from burnish.metrics.mistakes import MistakeCounts, shortened
 from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.tasks import scoring
@@ -59,7 +60,14 @@ class ClassificationReader:
 
     @property
     def cache_key(self) -> Any:
-        return [self.labels.cache_key, self.multi_label, self._separator, self._unlabelled.marks, *self.texts.cache_key]
+        return [
+            self.labels.cache_key,
+            self.multi_label,
+            self._separator,
+            self._unlabelled.marks,
+            *self.texts.cache_key,
+            "text",
+        ]
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
         rows = self._unlabelled.drop(rows, columns, "label", tally)
@@ -67,7 +75,12 @@ class ClassificationReader:
             reading = "multi-hot (several labels a row)" if self.multi_label else "one-hot (one label a row)"
             tally[f"taken as {reading}"] += len(rows)
         return [
-            record | {"labels": self._label_indices(row, columns), "weight": columns.weight(row)}
+            record
+            | {
+                "labels": self._label_indices(row, columns),
+                "weight": columns.weight(row),
+                "text": _shown_text(row, columns),
+            }
             for row, record in self.texts.encode(rows, columns, tally)
         ]
 
@@ -86,6 +99,11 @@ class ClassificationReader:
             raise BurnishError(f"{row.where}: has {len(labels)} labels, but the model gives exactly one for each row.")
         indices = {self.labels.index(label, row.where) for label in labels}
         return np.array(sorted(indices), np.int32)
+
+
+def _shown_text(row: Row, columns: Columns) -> str:
+    """What stands for a row among the worst. Its tokens would have lost its case, and its unknown words."""
+    return shortened(" | ".join(columns.text(row, role) for role in TEXT_ROLES if role in columns))
 
 
 def _is_multi_label(pretrained: Pretrained) -> bool:
@@ -127,21 +145,31 @@ def _multi_hot(record: Record, labels: Labels) -> np.ndarray:
 
 
 def _evaluate(reader: ClassificationReader, models: Models, dataset: Dataset, buckets: LengthBuckets) -> Evaluation:
+    names = reader.labels.names
     counts = ClassCounts()
+    mistakes = MistakeCounts()
     total_loss = 0.0
     for record, logits in reader.texts.held_out_outputs(models[MODEL], dataset, buckets):
         chosen = _chosen_indices(logits, reader.multi_label)
         counts.add(set(chosen), set(record["labels"].tolist()))
         if reader.multi_label:
             binary_cross_entropies = np.logaddexp(0, logits) - _multi_hot(record, reader.labels) * logits
-            total_loss += float(np.mean(binary_cross_entropies))
+            loss = float(np.mean(binary_cross_entropies))
         else:
-            total_loss -= float(scoring.log_softmax(logits)[record["labels"][0]])
+            loss = -float(scoring.log_softmax(logits)[record["labels"][0]])
+        total_loss += loss
+
+        true = [names[index] for index in record["labels"]]
+        predicted = [names[index] for index in chosen]
+        mistakes.add(true, predicted)
+        if true != predicted:
+            mistakes.add_wrong_row(int(record["row"]), record["text"], true, predicted, loss)
 
     metrics = {"accuracy": counts.accuracy, "f1": counts.macro_f1}
     if reader.multi_label:
         metrics["micro_f1"] = counts.micro_f1
-    return Evaluation(metrics | {"loss": total_loss / counts.rows, "examples": counts.rows})
+    metrics |= {"loss": total_loss / counts.rows, "examples": counts.rows}
+    return Evaluation(metrics, mistakes=mistakes.tables())
 
 
 def _predict(

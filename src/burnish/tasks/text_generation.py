@@ -48,6 +48,7 @@ _TRAINING_FORMS = tuple(Form(form.required, (*form.optional, WEIGHT)) for form i
 
 # The perplexity of a larger loss would overflow a float.
 _LARGEST_EXPONENT = 700
+_OPENING_OF_A_TEXT = 16
 
 
 class MaskedSequence(NamedTuple):
@@ -97,6 +98,15 @@ def _sequences_of(record: Record) -> Iterator[MaskedSequence]:
     """A record keeps its row's sequences end to end."""
     boundaries = np.cumsum(record["sizes"])[:-1]
     return map(MaskedSequence, np.split(record["ids"], boundaries), np.split(record["loss_mask"], boundaries))
+
+
+def last_prompt(record: Record) -> Ids:
+    """What comes before a record's last stretch of targets. A whole text has one token there, and gives more."""
+    *_, (ids, loss_mask) = _sequences_of(record)
+    turn_starts = np.flatnonzero(loss_mask[1:] & ~loss_mask[:-1]) + 1
+    if len(turn_starts) == 0:
+        return ids
+    return ids[: turn_starts[-1] if turn_starts[-1] > 1 else min(_OPENING_OF_A_TEXT, len(ids) // 2)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -327,11 +337,13 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
     start = None
     if prompting.chat:
         start = partial(with_markers_started, tokenizer=pretrained.tokenizer, added_ids=pretrained.new_rows)
+    completer = Completer(settings, prompting, prompting.decoder(settings.decode))
     return Task(
         reader=text_reader(prompting, pretrained, has_metrics=bool(metrics)),
         objective=TaskObjective(rows_per_update=settings.train.batch_size, pack=objective.pack, start=start),
         evaluate=TextEvaluator(Completer(settings, prompting, prompting.decoder(settings.eval.decode)), metrics),
-        predictor=Completer(settings, prompting, prompting.decoder(settings.decode)).as_predictor(),
+        predictor=completer.as_predictor(),
+        preview=partial(completer.preview, last_prompt),
     )
 
 

@@ -3,6 +3,7 @@
 A word's tag is trained and read at its first token. A long sentence is read in windows, and each word counts in one.
 """
 
+import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from burnish.data.table import Row, Tally
 from burnish.data.words import encode_words, keeps_spaces, lists_words, words_in
 from burnish.errors import BurnishError
 from burnish.losses import Weighted, cross_entropy
-from burnish.metrics.entities import OUTSIDE, entities, entity_scores
+from burnish.metrics.entities import OUTSIDE, are_bare, entities, entity_scores
+from burnish.metrics.mistakes import MistakeCounts, shortened
 from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.tasks import scoring
@@ -65,14 +67,14 @@ class TagReader:
 
     @property
     def cache_key(self) -> Any:
-        return [self.labels.cache_key, self._unlabelled.marks]
+        return [self.labels.cache_key, self._unlabelled.marks, "words"]
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
         sentences = [tagged_words(row, columns, tally) for row in rows]
         encoded = self.encode_sentences(rows, [words for words, _ in sentences], tally)
         records = []
         index_by_tag: dict[str, int] = {}  # Matching a label is too slow to repeat for every word.
-        for row, (_, tags), record in zip(rows, sentences, encoded, strict=True):
+        for row, (words, tags), record in zip(rows, sentences, encoded, strict=True):
             for tag in tags:
                 if tag not in index_by_tag:
                     is_a_tag = _is_a_tag(tag, self._unlabelled)
@@ -87,7 +89,9 @@ class TagReader:
                 continue
             if not is_tagged.all():
                 tally["with an unlabelled word, which is not trained"] += 1
-            records.append(record | {"row": row.number, "tags": indices, "weight": columns.weight(row)})
+            records.append(
+                record | {"row": row.number, "tags": indices, "weight": columns.weight(row), "words": json.dumps(words)}
+            )
         return records
 
     def encode_sentences(
@@ -172,6 +176,7 @@ def _evaluate(reader: TagReader, models: Models, dataset: Dataset, buckets: Leng
     names = reader.labels.names
     predicted = []
     true = []
+    mistakes = MistakeCounts()
     total_loss = 0.0
     word_count = 0
     for records in dataset.batches(buckets.examples):
@@ -182,13 +187,36 @@ def _evaluate(reader: TagReader, models: Models, dataset: Dataset, buckets: Leng
             scored_words = np.flatnonzero(record["tags"] != _NO_TAG)
             predicted.append([chosen[word] for word in scored_words])
             true.append([names[index] for index in record["tags"][scored_words]])
+            loss = 0.0
             for window, logits in scored:
                 positions, tags = _targets(record, window)
-                total_loss -= scoring.log_softmax(logits)[positions, tags].sum()
+                loss -= float(scoring.log_softmax(logits)[positions, tags].sum())
                 word_count += len(tags)
+            total_loss += loss
+            _count_mistakes(mistakes, record, (true[-1], predicted[-1]), loss, bare=are_bare(names))
 
-    metrics = entity_scores(predicted, true)
-    return Evaluation(metrics | {"loss": float(total_loss) / word_count, "examples": len(dataset)})
+    metrics = entity_scores(predicted, true) | {"loss": total_loss / word_count, "examples": len(dataset)}
+    return Evaluation(metrics, mistakes=mistakes.tables())
+
+
+def _count_mistakes(
+    mistakes: MistakeCounts, record: Record, sides: tuple[Sequence[str], Sequence[str]], loss: float, bare: bool
+) -> None:
+    """`sides` are the true and the predicted tags. An entity with other bounds is one that is missed and one extra."""
+    true, predicted = ({(first, last): kind for kind, first, last in entities(tags, bare)} for tags in sides)
+    for span in sorted({*true, *predicted}):
+        mistakes.add(*([side[span] or "entity"] if span in side else [] for side in (true, predicted)))
+    if true == predicted:
+        return
+    all_words = json.loads(record["words"])
+    words = [all_words[index] for index in np.flatnonzero(record["tags"] != _NO_TAG)]
+
+    def differing(side: dict[tuple[int, int], str], other: dict[tuple[int, int], str]) -> list[str]:
+        spans = [span for span in sorted(side) if other.get(span) != side[span]]
+        return [shortened(f"{' '.join(words[first : last + 1])} ({side[first, last]})") for first, last in spans]
+
+    text = shortened(" ".join(all_words))
+    mistakes.add_wrong_row(int(record["row"]), text, differing(true, predicted), differing(predicted, true), loss)
 
 
 def _predict(

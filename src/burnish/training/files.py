@@ -5,6 +5,9 @@ This module does not import JAX, so that the report can use it. `folder.py` deci
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from burnish.disk import replacing
 
@@ -12,12 +15,34 @@ MANIFEST = "run.json"
 RECIPE = "recipe.toml"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+MISTAKES = "mistakes.jsonl"
+PREVIEW = "preview.json"
 MODEL_FOLDER = "model"
 REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
 HELD_OUT = "held_out.json"
-ALL_ENTRIES = (MANIFEST, RECIPE, METRICS, SAMPLES, MODEL_FOLDER, REPORT, TENSORBOARD, CHECKPOINTS, HELD_OUT)
+ALL_ENTRIES = (
+    MANIFEST,
+    RECIPE,
+    METRICS,
+    SAMPLES,
+    MISTAKES,
+    PREVIEW,
+    MODEL_FOLDER,
+    REPORT,
+    TENSORBOARD,
+    CHECKPOINTS,
+    HELD_OUT,
+)
+
+
+def read_preview(folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """The samples from "before" and "after" training. They only serve the report, so a damaged file counts as none."""
+    try:
+        return TypeAdapter(dict[str, list[dict[str, Any]]]).validate_json((folder / PREVIEW).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return {}
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:

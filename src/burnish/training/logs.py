@@ -1,4 +1,4 @@
-"""A run's logs: metrics.jsonl, samples.jsonl and the TensorBoard files.
+"""A run's logs: metrics.jsonl, samples.jsonl, mistakes.jsonl, the preview and the TensorBoard files.
 
 They are written at every logged step, and so run ahead of the checkpoints. A resumed run cuts them back to its
 checkpoint, so that each step is in them once.
@@ -7,13 +7,16 @@ checkpoint, so that each step is in them once.
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from burnish.errors import CONTROL_CHARACTER, BurnishError
+from burnish.metrics.mistakes import Mistakes
 from burnish.training.events import Event
-from burnish.training.files import METRICS, SAMPLES, TENSORBOARD
+from burnish.training.files import METRICS, MISTAKES, PREVIEW, SAMPLES, TENSORBOARD, read_preview, write_atomically
+from burnish.training.state import Sample
 from burnish.training.tensorboard import EVENT_FILE_PREFIX, TensorBoard
 
 
@@ -29,12 +32,28 @@ class Log:
     def __call__(self, event: Event) -> None:
         if not event.logged:
             return
-        try:
+        with self._writing():
             self._append(SAMPLES, event.samples)
             self._append(METRICS, [event.metrics])
             if self._tensorboard is None:
                 self._tensorboard = TensorBoard(self.folder / TENSORBOARD, first_step=event.step)
             self._tensorboard(event)
+
+    def add_mistakes(self, step: int, mistakes: Mistakes) -> None:
+        with self._writing():
+            self._append(MISTAKES, [{"step": step} | mistakes])
+
+    def set_preview(self, side: Literal["before", "after"], step: int, samples: Sequence[Sample]) -> None:
+        """It replaces that side's earlier texts, as those of a run that has been extended."""
+        path = self.folder / PREVIEW
+        with self._writing():
+            sides = read_preview(self.folder) | {side: [{"step": step, "split": "eval"} | each for each in samples]}
+            write_atomically(path, json_line(sides))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             self.is_complete = False
             raise BurnishError(
@@ -70,11 +89,11 @@ class Log:
 
     def clear(self) -> None:
         event_files = (self.folder / TENSORBOARD).glob(f"{EVENT_FILE_PREFIX}*")
-        for path in (self.folder / METRICS, self.folder / SAMPLES, *event_files):
+        for path in (*self._json_logs(), self.folder / PREVIEW, *event_files):
             path.unlink(missing_ok=True)
 
     def _json_logs(self) -> list[Path]:
-        return [self.folder / name for name in (METRICS, SAMPLES) if (self.folder / name).exists()]
+        return [self.folder / name for name in (METRICS, SAMPLES, MISTAKES) if (self.folder / name).exists()]
 
     def _append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         lines = "".join(json_line(record) for record in records)
@@ -85,13 +104,17 @@ class Log:
 
 def json_line(record: dict[str, Any]) -> str:
     """Returns a line of strict JSON, which has no NaN: a value that is not finite becomes null."""
-    strict = dict(record)
-    for key, value in record.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            strict[key] = None
-    line = json.dumps(strict, ensure_ascii=False)
+    line = json.dumps(_finite(record), ensure_ascii=False)
     # JSON lets some control characters stand, which a terminal would obey.
     return CONTROL_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

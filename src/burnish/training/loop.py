@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from burnish.errors import BurnishError, Interrupted, listing, suggest
 from burnish.mesh import hosts
@@ -177,6 +177,8 @@ class Loop:
     def _evaluate_if_owed(self) -> None:
         """Makes the evaluation that comes before the first step, or one that a stop cut short."""
         unreported = self.state.progress.unreported
+        if not self._has_begun:
+            self._preview("before", 0, self.state.models[MODEL])
         if self.course.evaluate_first and not self._has_begun:
             self._log_step(metrics={}, samples=(), tensors={}, evaluate=True)
         elif unreported is not None:
@@ -197,6 +199,8 @@ class Loop:
             if evaluation is not None:
                 metrics = metrics | {f"eval/{name}": value for name, value in evaluation.metrics.items()}
                 labelled_samples += _labelled(evaluation.samples, step, "eval")
+                if evaluation.mistakes:
+                    hosts.on_first(self.folder.log.add_mistakes)(step, evaluation.mistakes)
 
         # All hosts take the first host's time, so that they agree on when a save is due.
         seconds = hosts.gather(round(time.monotonic() - self._clock_origin, 3))[0]
@@ -224,6 +228,12 @@ class Loop:
         if evaluation is not None:
             self._track_best(evaluation.metrics)
         return evaluation
+
+    def _preview(self, side: Literal["before", "after"], step: int, model: Any) -> None:
+        with self._signals.interruptible():
+            samples = self.job.preview(model)
+        if samples:
+            hosts.on_first(self.folder.log.set_preview)(side, step, samples)
 
     def _track_best(self, scores: Metrics) -> None:
         """Notes whether this is the best step so far, for `checkpoint.best` and for early stopping."""
@@ -308,6 +318,7 @@ class Loop:
             self.folder.checkpoints.wait()
 
         self.folder.install_model(export)
+        self._preview("after", exported_step, model)
         self._write_report()
         self.folder.update(finished=step, exported=exported_step)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from pydantic import BaseModel
 
 from burnish.losses import Weighted
+from burnish.metrics.mistakes import Mistakes
 from burnish.weights import Weights
 
 Models = Mapping[str, Any]
@@ -141,6 +142,8 @@ class Round:
 class Evaluation:
     metrics: Metrics
     samples: Sequence[Sample] = ()
+    mistakes: Mistakes | None = None
+    """Of a classifier or a tagger."""
 
 
 class Job(Protocol):
@@ -151,6 +154,9 @@ class Job(Protocol):
 
     def evaluate(self, models: Models) -> Evaluation | None:
         """Scores the models on held-out data, or returns None if there is none. A signal may cut it short."""
+
+    def preview(self, model: Any) -> Sequence[Sample]:
+        """A few texts that the model writes for held-out prompts, if it writes any. A signal may cut it short."""
 
     def describe(self, folder: Path) -> None:
         """Makes the folder, and writes all that an export needs but the weights, such as a config and a tokenizer."""

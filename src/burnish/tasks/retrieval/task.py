@@ -7,7 +7,7 @@ vectors. This file evaluates and predicts with them, and composes the task.
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -117,6 +117,8 @@ class _RetrievalPrediction:
     settings: TaskSettings
     reader: RetrievalReader
     embedding: _TextEmbedding
+    _embedded: list[tuple[Model, Any]] = field(default_factory=list)
+    """The candidates as the last model embedded them, so that a model that stays loaded does so once."""
 
     def __call__(
         self, model: Model, row_batches: Iterable[Sequence[Row]], columns: Columns, tally: Tally
@@ -151,7 +153,9 @@ class _RetrievalPrediction:
         return self.embedding.vectors(model, texts, side, self.settings.train.micro_batch_tokens)
 
     def _matches(self, model: Model, query_batches: Iterable[np.ndarray]) -> Iterator[Prediction]:
-        replies, candidates = self._read_candidates(model)
+        if not self._embedded or self._embedded[0][0] is not model:
+            self._embedded[:] = [(model, self._read_candidates(model))]
+        _, (replies, candidates) = self._embedded[0]
         for queries in query_batches:
             for indices, scores in search(model.head.similarity, queries, candidates, self.settings.search.top_k):
                 matches = [
