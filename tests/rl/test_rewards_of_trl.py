@@ -112,4 +112,6 @@ def test_built_in_rewards_read_the_answer_without_its_thought(metric, pattern):
 
 
 def test_a_pattern_about_thoughts_sees_them():
+    for pattern in (r"<(think|answer)>", r"<think\s*>"):
+        assert MetricReward("regex", pattern, 64)(completions_of(*THOUGHTS)).values == [1, 0, 0, 1, 0]
     assert MetricReward("regex", r"<\/think>", 64)(completions_of(*THOUGHTS)).values == [1, 0, 0, 0, 1]

@@ -1,6 +1,7 @@
 """Schemas, the check of arguments, and the running of calls."""
 
 import enum
+import gc
 import threading
 from dataclasses import dataclass
 from typing import Literal
@@ -33,6 +34,8 @@ def measure(
     mode: Literal["fast", "slow"] = "fast",
     limit: int | None = None,
     key: int | str = 0,
+    side: str = "left",
+    span: tuple[int, float] = (0, 1.0),
     extra: dict[str, bool] | None = None,
 ) -> dict:
     """Measures a thing.
@@ -47,6 +50,8 @@ def measure(
         mode: How.
         limit: At most.
         key: Any.
+        side: Which. (choices: ["left", "right"])
+        span: From and to.
         extra: More.
 
     Returns:
@@ -168,11 +173,49 @@ class Stack:
 """
 
 
+DATABASE = """
+import sqlite3
+
+class Database:
+    def reset(self): self.connection = sqlite3.connect(":memory:")
+
+    def query(self, sql: str) -> list:
+        '''Runs a query.'''
+        while not sql:
+            time.sleep(0.01)
+        return self.connection.execute(sql).fetchall()
+"""
+
+
+def test_an_environment_keeps_its_thread_through_a_timeout_and_ends_it_when_dropped(tmp_path):
+    tools = toolbox(tmp_path, DATABASE, name=f"{tmp_path / 'tools.py'}:Database", timeout=0.5)
+    before = set(threading.enumerate())
+    environment, _ = tools.new_environment(Row({}, "row 1"))
+    (thread,) = set(threading.enumerate()) - before
+    calls = [Call("query", {"sql": sql}) for sql in ("select 1", "", "select 2")]
+    answers = tools.start(calls, environment).result()
+    assert [answer.failure or answer.text for answer in answers] == ["[(1,)]", "timeout", "[(2,)]"]
+
+    del environment
+    for _ in range(100):
+        gc.collect()
+        thread.join(0.1)
+        if not thread.is_alive():
+            break
+    assert not thread.is_alive()
+
+
+def test_choices_in_a_docstring_are_checked():
+    tool = Tool.of(measure, "measure")
+    with pytest.raises(ValueError, match="must be one of"):
+        tool.checked({"side": "up"} | dict.fromkeys(tool.schema["function"]["parameters"]["required"]))
+
+
 def test_the_calls_to_an_environment_keep_their_order(tmp_path):
     tools = toolbox(tmp_path, STACK, name=f"{tmp_path / 'tools.py'}:Stack")
     environment, observation = tools.new_environment(Row({"unread": 1}, "row 1"))
     calls = [Call("push", {"item": "a", "seconds": 0.1}), Call("push", {"item": "\ud800", "seconds": 0})]
     answers = tools.start(calls, environment).result()
-    assert (observation, environment.items) == ("", ["a", "\ud800"])
+    assert (observation, environment.instance.items) == ("", ["a", "\ud800"])
     assert [answer.failure for answer in answers] == [None, None]
     assert [schema["function"]["name"] for schema in tools.schemas] == ["push"]

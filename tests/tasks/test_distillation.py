@@ -33,6 +33,13 @@ def test_the_divergence_falls(recipe, keys):
     assert bool(run.series("completion_length")) == bool(keys)
 
 
+def test_a_conversation_comes_before_a_prompt_that_stands_beside_it(recipe, tmp_path):
+    turns = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
+    keys = {"data.train": [{"prompt": "1", "prompt_id": "a", "messages": turns}], "data.chat_template": "chatml"}
+    burnish.plan(recipe | keys, examples=tmp_path / "examples.jsonl")
+    assert read_rows(tmp_path / "examples.jsonl")[0]["targets"] == [f"2{tiny.END}"]
+
+
 def test_kl_is_from_the_teacher_to_the_student_on_the_completions(recipe):
     student, teacher = (open_pretrained(str(recipe[key]), "generation") for key in ("model.name", "teacher.name"))
     (ids,) = student.tokenizer.encode(["123456"])

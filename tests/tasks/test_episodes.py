@@ -176,6 +176,7 @@ def test_the_model_learns_to_call(tmp_path):
     [
         ({"eval.decode.strategy": "beam"}, "cannot wait for a tool"),
         ({"policy.mle_weight": 0.5, "data.columns.completion": "start"}, "cannot stand for an episode"),
+        ({"decode.stop": ["</tool_call>"]}, "no call would be answered"),
         ({"env.count": 2}, "env.count would be ignored"),
         ({"env.options.size": 2}, "it needs env.name"),
         ({"env.tools": None}, None),
@@ -203,6 +204,29 @@ def test_what_cannot_work_with_tools_is_refused(tmp_path, change, message):
 def test_a_fault_of_the_environment_is_named(tmp_path, old, new, message):
     with pytest.raises(burnish.BurnishError, match=message):
         burnish.train(game_recipe(tmp_path, TOOLS.replace(old, new)))
+
+
+def test_beside_references_no_column_of_an_environment_becomes_its_prompt(tmp_path, caplog):
+    rows = [{"secret": 42, "answer": "42", "history": [1, 2]}, {"secret": 43, "answer": "43", "history": []}]
+    recipe = game_recipe(tmp_path) | {"reward.0.metric": "final-number", "data.train": rows}
+    burnish.plan(recipe, examples=tmp_path / "examples.jsonl")
+    assert "42" not in read_rows(tmp_path / "examples.jsonl")[0]["input"]
+    assert "unused column" not in caplog.text
+    with pytest.raises(burnish.BurnishError, match="has no reference"):
+        burnish.plan(recipe | {"data.train": [{"secret": 42}]})
+
+
+def test_a_bare_text_beside_an_environment_is_not_lost(tmp_path):
+    recipe = game_recipe(tmp_path)
+    with pytest.raises(burnish.BurnishError, match='a column named "prompt"'):
+        burnish.predict(recipe, input=["hello"])
+    (episode,) = burnish.predict(recipe, input=[{"prompt": "hello"}])
+    assert episode["messages"][0]["content"] == "hello from 0"
+
+
+def test_the_plan_refuses_rows_that_reset_cannot_take(tmp_path):
+    with pytest.raises(burnish.BurnishError, match=r"Counter\.reset cannot be called.*level"):
+        burnish.plan(game_recipe(tmp_path, TOOLS.replace("start=0", "level")))
 
 
 def test_rows_need_a_prompt_from_somewhere(tmp_path):

@@ -65,6 +65,10 @@ class Form:
     optional: tuple[str, ...] = ()
     several: tuple[str, ...] = ()
     """Those of its roles that may have a list of columns here, although other tasks give them one."""
+    named_only: tuple[str, ...] = ()
+    """Those of its roles that never go to a column merely because it is left over."""
+    gives_way: bool = False
+    """Whether a table that fills another form as well is read in that one."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -126,6 +130,13 @@ class Columns:
         """A copy in which these roles are played by these columns. None takes a role's column away."""
         kept = {role: column for role, column in {**self.named, **named}.items() if column is not None}
         return replace(self, named=kept)
+
+    def with_synonym_of(self, role: str) -> "Columns":
+        """Seeks an optional role by its synonyms, which `bind` does not try once a form is filled without them."""
+        if role in self or role in self.declined:
+            return self
+        found = by_name([role], self.unused, synonyms=True)
+        return self.with_roles(**{role: names[0] for role, names in found.items()})
 
     def with_advice(self, advice: Mapping[str, str | None]) -> "Columns":
         return replace(self, advice={**self.advice, **advice})
@@ -270,15 +281,15 @@ def bind(table: Table, forms: Sequence[Form], settings: DataSettings, unlikely: 
         if guessing >= _Guessing.LEFTOVER:
             guessable = [role for role in lacking if role in sought]
             found |= by_last_resort(guessable, _leftover(free, found))
-            still_lacking = [role for role in guessable if role not in found]
+            still_lacking = [role for role in guessable if role not in found and role not in form.named_only]
             found |= by_elimination(still_lacking, _leftover(free, found), all_roles, unlikely)
         if any(role not in found for role in lacking):
             return None
         return replace(_to_columns(table, given | found, templates), declined=declined)
 
     for guessing in _Guessing:
-        attempts = [read_as(form, guessing) for form in possible_forms]
-        readings = [reading for reading in attempts if reading is not None]
+        filled = {form: reading for form in possible_forms if (reading := read_as(form, guessing)) is not None}
+        readings = [reading for form, reading in filled.items() if not form.gives_way] or list(filled.values())
         if len(readings) == 1:
             return readings[0]
         if readings:

@@ -1,9 +1,11 @@
 """Tells a model's thought from its answer, in the tags that the families write it in."""
 
+import re
 from collections.abc import Sequence
 
 _CLOSING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 """By the tag that opens a thought."""
+_PART_OF_A_TAG = re.compile(r"<[^<>]*(think|channel)|(think|channel)[^<>]*>|THINK")
 
 
 def tag_left_open(prompt: str, completion: str) -> str:
@@ -33,5 +35,4 @@ def scored_part(completion: str, references: Sequence[str]) -> str:
 
 def names_a_tag(pattern: str) -> bool:
     """Whether a regular expression is about thoughts, as one that checks a completion's form is."""
-    unescaped = pattern.replace("\\", "")
-    return any(tag in unescaped for tag in ("think>", "THINK]", "channel>", "channel|>"))
+    return _PART_OF_A_TAG.search(pattern.replace("\\", "")) is not None

@@ -58,6 +58,11 @@ class ToolTurns:
         self._format = self._find_format()
         self._check_writes_answers()
 
+    @property
+    def marks_of_a_call(self) -> str:
+        """A made-up call as the template writes it, or the mark that begins one if the template writes none."""
+        return self._written_call if self._template_writes_calls else self._format.opening
+
     def read(self, turn: str) -> tuple[str, str, list[Call | MalformedCall]]:
         """A turn's thought, its words and its calls. A call within the thought is only a thought."""
         thought, answer = split_thought(turn)

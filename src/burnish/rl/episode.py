@@ -11,6 +11,7 @@ from burnish.data import conversation
 from burnish.data.conversation import Message
 from burnish.data.table import Row
 from burnish.data.tokenizer import Ids
+from burnish.threads import Worker
 
 
 class Prompt(NamedTuple):
@@ -22,6 +23,13 @@ class Prompt(NamedTuple):
     references: Sequence[str] = ()
 
 
+class Environment(NamedTuple):
+    instance: Any
+    """The object of the user's class."""
+    worker: Worker
+    """The thread in which it was made, and in which its methods run."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
     turns: Sequence[Message]
@@ -30,7 +38,7 @@ class ToolUse:
     """How many calls were answered."""
     failures: Sequence[str]
     """How each of those that failed did."""
-    environment: Any = None
+    environment: Environment | None = None
     """Only the host that scores the episode has it."""
 
 

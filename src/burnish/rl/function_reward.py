@@ -118,7 +118,7 @@ def _arguments_of_trl(completions: Completions, logged: Scores) -> dict[str, Any
 
     return {
         "completion_ids": [episode.ids.tolist() for episode in completions.episodes],
-        "environments": completions.environments,
+        "environments": [each and each.instance for each in completions.environments],
         "trainer_state": completions.trainer_state,
         "log_metric": log_metric,
         "log_extra": log_extra,

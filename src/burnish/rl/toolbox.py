@@ -16,6 +16,7 @@ from burnish.data.call_formats import Call, MalformedCall
 from burnish.data.table import Row
 from burnish.errors import BurnishError, brief, listing
 from burnish.rl.env_settings import EnvSettings
+from burnish.rl.episode import Environment
 from burnish.rl.rewards import Completions, Scores
 from burnish.rl.tools import Schema, Tool
 
@@ -44,7 +45,7 @@ class Toolbox:
             self._functions[name] = usercode.load(reference, "function", inspect.isroutine, self.modules)
             self._add(Tool.of(self._functions[name], name))
 
-        self.environment_class: type | None = None
+        self.environment_class: Any = None
         if settings.name is not None:
             self.environment_class = usercode.load(settings.name, "class", inspect.isclass, self.modules)
             self._add_methods(self.environment_class)
@@ -70,10 +71,23 @@ class Toolbox:
 
     # An episode's environment
 
-    def new_environment(self, row: Row) -> tuple[Any, str]:
+    def check(self, row: Row) -> None:
+        """Refuses, before training, a row that lacks what the environment's `reset` needs."""
+        if self.environment_class is None:
+            return
+        reset = self.environment_class.reset
+        try:
+            inspect.signature(reset).bind("self", **usercode.taken_by(reset, row.values))
+        except TypeError as error:
+            raise BurnishError(
+                f"{self.environment_class.__name__}.reset cannot be called for {row.where}: {error}. "
+                f"It is offered {listing(row.values)}."
+            ) from None
+
+    def new_environment(self, row: Row) -> tuple[Environment, str]:
         """An object of the class, reset for this row, and the text that it adds to the prompt."""
         environment_class = self.environment_class
-        assert environment_class is not None
+        worker = threads.Worker()
 
         def make() -> tuple[Any, Any]:
             environment = environment_class(**deepcopy(self._settings.options))
@@ -81,16 +95,17 @@ class Toolbox:
             return environment, threads.awaited(environment.reset(**columns))
 
         subject = f"For {row.where}, the environment {environment_class.__name__}"
-        environment, observation = usercode.call(make, f"{subject} raised", environment_class.reset)  # type: ignore[attr-defined]
+        with usercode.reporting_failure(f"{subject} raised", environment_class.reset):
+            ((environment, observation),) = threads.results_of([worker.start(make)])
         if not isinstance(observation, str | None):
             raise BurnishError(
                 f"{subject} gave {brief(observation)} from reset. It must give a text to add to the prompt, or None."
             )
-        return environment, _encodable(observation or "")
+        return Environment(environment, worker), _encodable(observation or "")
 
     # Calls
 
-    def start(self, calls: Sequence[Call | MalformedCall], environment: Any) -> Future[list[ToolAnswer]]:
+    def start(self, calls: Sequence[Call | MalformedCall], environment: Environment | None) -> Future[list[ToolAnswer]]:
         """Runs one turn's calls in the background. An environment has a state, so its calls keep their order."""
 
         def in_order() -> list[ToolAnswer]:
@@ -102,7 +117,7 @@ class Toolbox:
 
         return threads.start(side_by_side if environment is None else in_order)
 
-    def _answer(self, call: Call | MalformedCall, environment: Any) -> ToolAnswer:
+    def _answer(self, call: Call | MalformedCall, environment: Environment | None) -> ToolAnswer:
         if isinstance(call, MalformedCall):
             return _failed("malformed", f"the call is malformed: {call.reason}")
         if call.name not in self._tools:
@@ -112,9 +127,10 @@ class Toolbox:
         except ValueError as error:
             return _failed("arguments", str(error))
 
-        function = self._functions.get(call.name) or getattr(environment, call.name)
+        owner, worker = environment or (None, threads.Worker())
+        function = self._functions.get(call.name) or getattr(owner, call.name)
         try:
-            text = threads.call_within(self._settings.timeout, lambda: str(threads.awaited(function(**arguments))))
+            text = worker.call_within(self._settings.timeout, lambda: str(threads.awaited(function(**arguments))))
         except threads.Overdue:
             return _failed("timeout", f"{call.name} gave no answer within {self._settings.timeout:g} seconds")
         except BaseException as error:
@@ -144,7 +160,7 @@ class EnvironmentReward:
         """It reads no row."""
 
     def __call__(self, completions: Completions) -> Scores:
-        def score() -> list[Any]:
-            return threads.all_awaited([environment.get_reward() for environment in completions.environments])
-
-        return Scores(usercode.call(score, f"{self._class.__name__}.get_reward raised", self._class.get_reward))
+        with usercode.reporting_failure(f"{self._class.__name__}.get_reward raised", self._class.get_reward):
+            # One at a time, since the objects may share what their file holds.
+            given = [threads.results_of([worker.start(own.get_reward)])[0] for own, worker in completions.environments]
+            return Scores(threads.all_awaited(given))

@@ -4,6 +4,7 @@ The schema is spelt as Transformers spells it, so an export gets the same prompt
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from burnish.errors import BurnishError, brief, listing
 
 Schema = dict[str, Any]
+
+_CHOICES = re.compile(r"\(choices:\s*(.*?)\)\s*$", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Tool:
         properties = {}
         for parameter in parameters:
             types[parameter.name], schema = _type_of(parameter, hints, name)
-            properties[parameter.name] = _described(schema, descriptions.get(parameter.name))
+            description, choices = _split_choices(descriptions.get(parameter.name) or "", name)
+            properties[parameter.name] = _described(schema | choices, description)
         all_parameters: Schema = {"type": "object", "properties": properties}
         if required := [parameter.name for parameter in parameters if parameter.default is parameter.empty]:
             all_parameters["required"] = required
@@ -63,6 +67,9 @@ class Tool:
                 checked[name] = self._types[name].validate_python(value)
             except ValidationError as error:
                 raise ValueError(f"the argument {name} is wrong. {error.errors()[0]['msg']}") from None
+            choices = self.schema["function"]["parameters"]["properties"][name].get("enum")
+            if choices is not None and value is not None and str(value) not in map(str, choices):
+                raise ValueError(f"the argument {name} is wrong. It must be one of: {listing(choices)}")
         return checked
 
 
@@ -87,6 +94,17 @@ def _type_of(parameter: inspect.Parameter, hints: Mapping[str, Any], tool: str) 
             f"{subject} has the type {hints[parameter.name]}, which a model cannot write in JSON. "
             "Use texts, numbers, truth values, and lists, dictionaries or dataclasses of those."
         ) from None
+
+
+def _split_choices(description: str, tool: str) -> tuple[str, Schema]:
+    """As in Transformers, a parameter's description may end in (choices: ["a", "b"])."""
+    match = _CHOICES.search(description)
+    if match is None:
+        return description, {}
+    try:
+        return description[: match.start()], {"enum": TypeAdapter(list[Any]).validate_json(match[1])}
+    except ValidationError:
+        raise BurnishError(f'The tool "{tool}" has {brief(match[0])}, which should hold a list in JSON.') from None
 
 
 def _described(schema: Schema, description: str | None) -> Schema:
@@ -116,7 +134,7 @@ def _plain(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:
                 plain[key] = _plain(value, definitions)
         elif key == "const":
             plain["enum"] = [value]
-        elif key != "title":
+        elif key != "title" and not (key in ("minItems", "maxItems") and "prefixItems" in schema):
             plain[key] = value
     return plain
 

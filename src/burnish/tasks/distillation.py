@@ -16,12 +16,11 @@ import numpy as np
 from jaxtyping import Array
 
 from burnish.data.cells import is_null, is_null_or_empty
-from burnish.data.column_names import by_name
 from burnish.data.columns import KEEP, WEIGHT, Columns, Form
 from burnish.data.conversation import prompt_from_json, prompt_to_json, text_or_messages
 from burnish.data.dataset import Dataset, Record, keep_long_row
 from burnish.data.exchanges import BESIDE_MESSAGES, BESIDE_PROMPT, ExchangeReader, with_verdicts
-from burnish.data.packing import Batch, Example, LengthBuckets, pack
+from burnish.data.packing import Batch, Example, LengthBuckets, pack, power_of_two
 from burnish.data.table import Row, Tally
 from burnish.data.tokenizer import Ids
 from burnish.decoding.generate import Decoder
@@ -45,11 +44,12 @@ TEACHER = "teacher"
 """Its name among a run's fixed models."""
 
 _EVAL_FORMS = (
-    Form(("prompt",), ("completion", *BESIDE_PROMPT, KEEP)),
+    Form(("prompt",), ("completion", *BESIDE_PROMPT, KEEP), gives_way=True),
+    Form(("prompt", "completion"), (*BESIDE_PROMPT, KEEP)),
     Form(("text",), (KEEP,)),
     Form(("messages",), (*BESIDE_MESSAGES, KEEP)),
 )
-_TRAINING_FORMS = tuple(Form(form.required, (*form.optional, WEIGHT)) for form in _EVAL_FORMS)
+_TRAINING_FORMS = tuple(replace(form, optional=(*form.optional, WEIGHT)) for form in _EVAL_FORMS)
 _SAMPLES_LOGGED = 4
 
 
@@ -249,7 +249,10 @@ class Distillation:
     def prepare(self, state: State, draw: Draw) -> Round:
         sampled, given = self._parted(draw)
         keys = fold(draw.key, "samples", np.arange(len(sampled)))[:, None]
-        capacity = math.ceil(self.settings.teacher.sampled_share * self.settings.train.batch_size)
+        batch_size = self.settings.train.batch_size
+        capacity = math.ceil(self.settings.teacher.sampled_share * batch_size)
+        if len(sampled) > capacity:  # Rows have no completions. Each size of batch is compiled, so there are few.
+            capacity = min(power_of_two(len(sampled)), batch_size)
         completions = self._sample(state.models[MODEL], sampled, keys, capacity)
         metrics = {"completion_length": float(np.mean(list(map(len, completions))))} if completions else {}
         samples = self._logged(sampled, completions)[:_SAMPLES_LOGGED]
@@ -339,10 +342,8 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
 
 
 def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained) -> Columns:
-    # A prompt fills its form alone, so the form was filled before synonyms such as "answer" were tried.
-    if "prompt" in columns and "completion" not in columns and "completion" not in columns.declined:
-        found = by_name(["completion"], columns.unused, synonyms=True)
-        columns = columns.with_roles(**{role: names[0] for role, names in found.items()})
+    if "prompt" in columns:
+        columns = columns.with_synonym_of("completion")
     return with_verdicts(interpret_prompts(columns, settings, pretrained))
 
 

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -23,10 +22,10 @@ from burnish.data.tokenizer import Ids
 from burnish.data.tool_turns import ToolTurns, assistant_message, tool_message
 from burnish.decoding.generate import Decoder
 from burnish.decoding.token_loop import Generation
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, brief
 from burnish.mesh import hosts
 from burnish.models.model import Model
-from burnish.rl.episode import Episode, Prompt, ToolUse
+from burnish.rl.episode import Environment, Episode, Prompt, ToolUse
 from burnish.rl.toolbox import ToolAnswer, Toolbox
 from burnish.tasks.prompting import Prompting
 
@@ -76,7 +75,18 @@ class Player:
     @cached_property
     def tool_turns(self) -> ToolTurns:
         assert self.load_toolbox is not None
-        return ToolTurns(self.prompting.chat_tokenizer, self.load_toolbox().schemas)
+        tool_turns = ToolTurns(self.prompting.chat_tokenizer, self.load_toolbox().schemas)
+        for text in self.decoder.stop.texts:
+            if text in tool_turns.marks_of_a_call:
+                raise BurnishError(
+                    f"decode.stop has {brief(text)}, which is a part of every call, so no call would be answered. "
+                    "Remove it: a turn with calls ends with the model's end token, and the tools then answer."
+                )
+        return tool_turns
+
+    def check(self, prompt: Prompt) -> None:
+        if self.load_toolbox is not None:
+            self.load_toolbox().check(_whole_row(prompt))
 
     def _single_turns(self, prompts: Sequence[Prompt], generation: Generation) -> list[Episode]:
         all_ids = generation.completions()
@@ -94,7 +104,9 @@ class Player:
             for row, (prompt, ids, text) in enumerate(zip(prompts, all_ids, texts, strict=True))
         ]
 
-    def _with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Any]]:
+    def _with_environments(
+        self, prompts: Sequence[Prompt], own_rows: range
+    ) -> tuple[list[Prompt], dict[int, Environment]]:
         """Makes this host's environments, by their rows. What one returns from `reset` joins its prompt."""
         assert self.load_toolbox is not None
         toolbox = self.load_toolbox()
@@ -135,6 +147,7 @@ class Player:
 
 
 def _whole_row(prompt: Prompt) -> Row:
+    """What an environment's `reset` is offered."""
     return Row({"prompt": text_or_messages(prompt.raw)} | dict(prompt.row.values), prompt.row.where)
 
 
@@ -161,7 +174,7 @@ class _Exchange:
 
 class _Exchanges:
     def __init__(
-        self, player: Player, prompts: Sequence[Prompt], environments: dict[int, Any], own_rows: range
+        self, player: Player, prompts: Sequence[Prompt], environments: dict[int, Environment], own_rows: range
     ) -> None:
         assert player.load_toolbox is not None
         self._player = player

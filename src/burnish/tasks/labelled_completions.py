@@ -28,11 +28,12 @@ from burnish.training.step import means, measure
 VERDICT = "label"
 """The role that says whether a row's completion is good."""
 
+# In a column such as "is_toxic", true would mean bad.
 _EVAL_FORMS = (
-    Form(("prompt", "completion", VERDICT), (*BESIDE_PROMPT, KEEP)),
-    Form(("messages", VERDICT), ("completion", *BESIDE_MESSAGES, KEEP)),
+    Form(("prompt", "completion", VERDICT), (*BESIDE_PROMPT, KEEP), named_only=(VERDICT,)),
+    Form(("messages", VERDICT), ("completion", *BESIDE_MESSAGES, KEEP), named_only=(VERDICT,)),
 )
-LABELLED_FORMS = tuple(Form(form.required, (*form.optional, WEIGHT)) for form in _EVAL_FORMS)
+LABELLED_FORMS = tuple(replace(form, optional=(*form.optional, WEIGHT)) for form in _EVAL_FORMS)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class LabelledReader:
             length = prompting.counted_length(len(prompt.ids), len(completion))
             if not keep_long_row(row, length, prompting.max_length, prompting.data, tally):
                 continue
+            tally["labelled good" if is_good else "labelled bad"] += 1
             prompt_ids, completion_ids = prompting.cut(prompt.ids, completion)
             records.append(
                 {

@@ -308,10 +308,24 @@ def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained)
 
 
 def _configure(settings: TaskSettings, pretrained: Pretrained, training_columns: TrainingColumns) -> Pretrained:
-    sources = training_columns(_TRAINING_FORMS if settings.preference.entry.paired else LABELLED_FORMS)
+    sources = _sources(training_columns, settings.preference.entry.paired)
     if not settings.preference.entry.generates:
         return _as_reward_model(settings, pretrained, will_train=bool(sources))
     return with_chat_noted(settings.data, pretrained, sources)
+
+
+def _sources(training_columns: TrainingColumns, paired: bool) -> list[Columns]:
+    """If the data is for the other kind of method, the refusal says so."""
+    forms, other_forms = (_TRAINING_FORMS, LABELLED_FORMS) if paired else (LABELLED_FORMS, _TRAINING_FORMS)
+    try:
+        return training_columns(forms)
+    except BurnishError as error:
+        try:
+            training_columns(other_forms)
+        except BurnishError:
+            raise error from None
+        kind, method = ("labelled completions", "kto") if paired else ("pairs", "dpo")
+        raise BurnishError(f"{error} To learn from {kind}, as it has, set preference.method={method}.") from None
 
 
 def _as_reward_model(settings: TaskSettings, pretrained: Pretrained, will_train: bool) -> Pretrained:

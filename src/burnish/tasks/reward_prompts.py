@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,15 +31,27 @@ LoadRewards = Callable[[], Sequence[Reward]]
 _CONVERSATIONS = Form(("messages",), ("completion", *BESIDE_MESSAGES, KEEP))
 _FORMS = (Form(("prompt",), ("completion", *BESIDE_PROMPT, KEEP)), _CONVERSATIONS)
 _FORMS_WITH_REFERENCES = (Form(("prompt", "completion"), (*BESIDE_PROMPT, KEEP)), _CONVERSATIONS)
+# An environment may write the whole prompt from the row's columns, so none of those is guessed to be a part of one.
+_FORMS_WITH_ENVIRONMENT = (Form((), ("prompt", "messages", "completion", *BESIDE_MESSAGES, KEEP)),)
 
 
 def forms_for(settings: TaskSettings, with_references: bool) -> Sequence[Form]:
+    if settings.env.name is not None:
+        return _FORMS_WITH_ENVIRONMENT
+    return _FORMS_WITH_REFERENCES if with_references else _FORMS
+
+
+def beside_environment(columns: Columns, with_references: bool) -> Columns:
+    """Finds the references by their synonyms too. The other columns are for `reset`, so none gets a warning."""
+    has_prompt = "prompt" in columns or "messages" in columns or "prompt" in columns.declined
+    if columns.table.columns == ("text",) and not has_prompt:
+        raise BurnishError(
+            f'{columns.table.name} has only a "text", which may be the prompt or a secret of the environment. For '
+            'the first, give it in a column named "prompt". For the second, set data.columns.prompt=[].'
+        )
     if with_references:
-        return _FORMS_WITH_REFERENCES
-    if settings.env.name is None:
-        return _FORMS
-    # An environment may write the whole prompt from the row's columns, so none of those is guessed to be one.
-    return (Form((), ("prompt", "messages", *BESIDE_PROMPT, KEEP)),)
+        columns = columns.with_synonym_of("completion")
+    return replace(columns.with_advice(dict.fromkeys(columns.unused)), unused_go_to="the environment and rewards")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,10 +105,12 @@ class PromptReader:
         limits = [settings.decode.max_new_tokens, settings.eval.decode.max_new_tokens]
         # Encoding has each reward check the rows, so another reward must see them again.
         rewards = [[table.classifier, table.label_column, table.function, table.metric] for table in settings.reward]
-        tools = [self._player.tools, settings.env.name is None]
+        tools = [self._player.tools, settings.env.name]
         return [self.prompting.cache_key, limits, self._references.trains_on_tokens, rewards, tools]
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
+        if not rows:
+            return []
         prompting = self.prompting
         room = prompting.prompt_room(self._most_new_tokens)
         readers = prompting.readers(rows, columns, tally)
@@ -104,6 +118,7 @@ class PromptReader:
         reward_rows = [row_for_rewards(self._settings, *pair, columns) for pair in zip(rows, readers, strict=True)]
         for reward in self._load_rewards():
             reward.scorer.check(reward_rows)
+        self._player.check(Prompt(prompts[0].ids, prompts[0].raw, reward_rows[0]))  # All rows have the same columns.
         answers_of_rows = [self._answers(reader, columns) for reader in readers]
         references = self._encode_references(prompts, answers_of_rows)
 
@@ -136,6 +151,8 @@ class PromptReader:
     def show(self, record: Record) -> str:
         spell = self.prompting.tokenizer.spell
         shown = f"{spell(record['prompt'])}⟦a sample of up to {self._settings.decode.max_new_tokens} tokens⟧"
+        if self._settings.env.name is not None:
+            shown += ", once the environment's reset has added its text to the last message"
         if len(record["reference"]) > 0:
             shown += f" or ⟦{spell(record['reference'])}⟧"
         return shown
@@ -149,9 +166,9 @@ class PromptReader:
     def _answers(self, reader: ExchangeReader, columns: Columns) -> list[Answer]:
         """The row's references, if anything reads them. Evaluation data may have none, unless a metric does."""
         can_have_answers = "completion" in columns or "messages" in columns
-        if not self._references.is_needed or not can_have_answers:
+        if not self._references.is_needed or not (can_have_answers or self._references.metrics):
             return []
-        answers = reader.references()
+        answers = reader.references() if can_have_answers else []
         if not answers:
             raise BurnishError(
                 f"{reader.remarks.where}: has no reference, which {self._what_needs_references()} needs. Give it a "

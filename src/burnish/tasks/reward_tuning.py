@@ -42,6 +42,7 @@ from burnish.tasks.reward_prompts import (
     LoadRewards,
     PromptReader,
     ReferenceUse,
+    beside_environment,
     discriminator_table,
     forms_for,
     prompt_of,
@@ -311,9 +312,12 @@ def _is_meant_to_end(settings: TaskSettings, prompting: Prompting) -> bool:
 
 def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained) -> Columns:
     columns = interpret_prompts(columns, settings, pretrained)
-    if ReferenceUse.of(settings).is_needed:
+    with_references = ReferenceUse.of(settings).is_needed
+    if settings.env.name is not None:
+        return beside_environment(columns, with_references)
+    if with_references:
         columns = with_verdicts(columns)
-    if settings.env.name is None and not any(table.function or table.label_column for table in settings.reward):
+    if not any(table.function or table.label_column for table in settings.reward):
         return columns
     # Rewards get the other columns, so only one that looks like a part of the prompt is worth a warning.
     for_rewards = [column for column in columns.unused if not is_part_of_prompt(column)]
