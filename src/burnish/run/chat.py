@@ -21,7 +21,7 @@ from burnish.mesh.layout import Layout
 from burnish.models.model import Model
 from burnish.recipe.keys import Keys, flatten
 from burnish.recipe.reading import Overrides, Source, as_keys, is_stored_recipe, read_recipe
-from burnish.rl.episode import Episode, Prompt
+from burnish.rl.episode import Environment, Episode, Prompt
 from burnish.run.inference import TaskInference, open_for_inference
 from burnish.run.setup import head_of
 from burnish.tasks.episodes import Player, player_for
@@ -57,7 +57,7 @@ class Speaker:
     """How a user's text becomes a prompt."""
     seed: int
     history: list[Message] = field(default_factory=list)
-    environments: dict[int, Any] | None = None
+    environments: dict[int, Environment] | None = None
     """A conversation is one episode to its environment."""
     replies: int = 0
 

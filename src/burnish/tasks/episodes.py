@@ -24,11 +24,11 @@ from burnish.data.tool_turns import ToolTurns, assistant_message, tool_message
 from burnish.decoding.generate import Decoder
 from burnish.decoding.settings import DecodeSettings
 from burnish.decoding.token_loop import Generation
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, brief
 from burnish.mesh import hosts
 from burnish.models.model import Model
 from burnish.rl.env_settings import EnvSettings
-from burnish.rl.episode import Episode, Prompt, ToolUse
+from burnish.rl.episode import Environment, Episode, Prompt, ToolUse
 from burnish.rl.toolbox import ToolAnswer, Toolbox
 from burnish.tasks.prompting import Prompting
 
@@ -70,7 +70,7 @@ class Player:
         capacity: int | None,
         greedy: ArrayLike = False,
         watcher: Watcher | None = None,
-        environments: dict[int, Any] | None = None,
+        environments: dict[int, Environment] | None = None,
     ) -> list[Episode]:
         """An episode for each key, those of one prompt side by side. `keys`, `capacity` and `greedy` are `Decoder`'s.
 
@@ -106,7 +106,18 @@ class Player:
     @cached_property
     def tool_turns(self) -> ToolTurns:
         assert self.load_toolbox is not None
-        return ToolTurns(self.prompting.chat_tokenizer, self.load_toolbox().schemas)
+        tool_turns = ToolTurns(self.prompting.chat_tokenizer, self.load_toolbox().schemas)
+        for text in self.decoder.stop.texts:
+            if text in tool_turns.marks_of_a_call:
+                raise BurnishError(
+                    f"decode.stop has {brief(text)}, which is a part of every call, so no call would be answered. "
+                    "Remove it: a turn with calls ends with the model's end token, and the tools then answer."
+                )
+        return tool_turns
+
+    def check(self, prompt: Prompt) -> None:
+        if self.load_toolbox is not None:
+            self.load_toolbox().check(_whole_row(prompt))
 
     def _single_turns(self, prompts: Sequence[Prompt], generation: Generation) -> list[Episode]:
         all_ids = generation.completions()
@@ -124,7 +135,7 @@ class Player:
             for row, (prompt, ids, text) in enumerate(zip(prompts, all_ids, texts, strict=True))
         ]
 
-    def with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Any]]:
+    def with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Environment]]:
         """Makes this host's environments, by their rows. What one returns from `reset` joins its prompt."""
         toolbox = None if self.load_toolbox is None else self.load_toolbox()
         if toolbox is None or toolbox.environment_class is None:
@@ -164,6 +175,7 @@ class Player:
 
 
 def _whole_row(prompt: Prompt) -> Row:
+    """What an environment's `reset` is offered."""
     return Row({"prompt": text_or_messages(prompt.raw)} | dict(prompt.row.values), prompt.row.where)
 
 
@@ -193,7 +205,7 @@ class _Exchanges:
         self,
         player: Player,
         prompts: Sequence[Prompt],
-        environments: dict[int, Any],
+        environments: dict[int, Environment],
         own_rows: range,
         watcher: Watcher | None,
     ) -> None:
