@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 
+from burnish.metrics.mistakes import MistakeCounts
 from burnish.reporting import write_report
 from tests.reporting.test_report import sample, write_run
+from tests.training.runs import write_rows
 
 pytestmark = pytest.mark.browser
 
@@ -80,6 +82,29 @@ def test_markup_stays_text_and_nothing_is_requested(open_page, url, bypass_csp):
     assert page.locator("script, img, #markup").count() == 0
     assert page.evaluate("window.ran") is None
     assert (requests, messages) == ([url], [])
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_mistakes_among_77_classes_fit_the_screen_and_stay_text(open_page, tmp_path, width):
+    labels = [MARKUP, *(f"balance_not_updated_after_cheque_or_cash_deposit_{number}" for number in range(76))]
+    counts = MistakeCounts()
+    for row, label in enumerate(labels):
+        counts.add([label], [label])
+        counts.add([label], [labels[row - 1]])
+        counts.add_wrong_row(row, MARKUP, [label], [labels[row - 1]], loss=1 / (row + 1))
+    run = write_run(tmp_path / "run", [{"step": 1, "eval/accuracy": 0.5}])
+    write_rows(run / "mistakes.jsonl", [{"step": 1} | counts.tables()])
+    write_report([run], tmp_path / "report.html")
+
+    page = open_page(viewport={"width": width, "height": 800}, bypass_csp=True)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert sorted(page.locator(".classes td:first-child").all_inner_texts()) == sorted(labels)
+    for selector in (".confusions td", ".wrong .text", ".wrong bdi"):
+        assert page.locator(selector).first.inner_text() == MARKUP
+    assert page.locator("script, img, #markup").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for card in page.locator("#mistakes .card").all():
+        assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
 
 
 @pytest.mark.parametrize("url", [1], indirect=True)

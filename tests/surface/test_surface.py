@@ -57,7 +57,7 @@ RUNS = {recipe.parent.name: (recipe.parent.name, {}) for recipe in sorted(EXAMPL
     ),
 }
 # Users get these from Burnish, and do not construct them.
-RECEIVED = {"Event", "Layer", "Pipeline", "Plan", "Result", "Vocabulary"}
+RECEIVED = {"Event", "Layer", "LoadedModel", "Pipeline", "Plan", "Result", "Sweep", "Trial", "Vocabulary"}
 
 
 def check(name, lines):
