@@ -103,11 +103,17 @@ def sampling(data: Path) -> None:
 
 def _llama_cpp_rate() -> float:
     import psutil
-    from llama_gguf import write_q8_0
 
+    from burnish.models.gguf.families import conversion_of
+    from burnish.models.gguf.vocabulary import vocabulary_of
+    from burnish.models.gguf.writer import write_gguf
+    from burnish.models.loading import open_pretrained
+
+    pretrained = open_pretrained(SMOL, "generation")
+    vocabulary = vocabulary_of(pretrained.tokenizer, chats=False)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
-        write_q8_0(SMOL, path)
+        write_gguf(path, conversion_of(pretrained), vocabulary, pretrained.load(), "q8_0")
         threads = str(len(psutil.Process().cpu_affinity()))
         command = ["llama-bench", "-m", str(path), "-p", "0", "-n", str(NEW_TOKENS), "-t", threads, "-o", "json"]
         (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -26,11 +26,11 @@ GEMMA_CLASS = "GemmaTokenizer"
 _GENERIC_NAMES = ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", "BloomTokenizer")
 _BYTE_LEVEL_BPE = "byte-level BPE"
 _SPACE = "▁"
-_QWEN2_WORDS = (
+QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # Qwen3.5 keeps combining marks with their letters.
-_QWEN3_5_WORDS = (
+QWEN3_5_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -182,14 +182,14 @@ def _roberta(stored: Tokenizer, options: TokenizerOptions) -> Tokenizer:
 
 
 def _qwen2(stored: Tokenizer, options: TokenizerOptions) -> Tokenizer:
-    backend = _qwen(stored, options, _QWEN2_WORDS)
+    backend = _qwen(stored, options, QWEN2_WORDS)
     # This class alone resets the flags of its special tokens.
     backend.add_tokens([AddedToken(token, special=True) for token in options.special_tokens])
     return backend
 
 
 def _qwen3_5(stored: Tokenizer, options: TokenizerOptions) -> Tokenizer:
-    return _qwen(stored, options, _QWEN3_5_WORDS)
+    return _qwen(stored, options, QWEN3_5_WORDS)
 
 
 def _qwen(stored: Tokenizer, options: TokenizerOptions, word_pattern: str) -> Tokenizer:

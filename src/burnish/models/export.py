@@ -167,19 +167,27 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def tensors_by_subfolder(pretrained: Pretrained, model: Model) -> dict[str, dict[str, Tensor]]:
-    """What an export holds, with adapters merged. A separate reply encoder and each Dense layer have a folder."""
+def merged_tensors(model: Model) -> dict[str, Tensor]:
+    """The model's weights by name. An adapter is merged into its weight as the rows of that are asked for."""
     merged_rows = merges(model)
     tensors: dict[str, Tensor] = {}
-    reply_tensors: dict[str, Tensor] = {}
-    for weight in declared(without_adapters(_without_dense(model))):
+    for weight in declared(without_adapters(model)):
         tensor = weight.value
         if weight.name in merged_rows:
             tensor = Computed(tensor.shape, merged_rows[weight.name])
-        if weight.name.startswith(f"{REPLY}."):
-            reply_tensors[weight.name.removeprefix(f"{REPLY}.")] = tensor
+        tensors[weight.name] = tensor
+    return tensors
+
+
+def tensors_by_subfolder(pretrained: Pretrained, model: Model) -> dict[str, dict[str, Tensor]]:
+    """What an export holds, with adapters merged. A separate reply encoder and each Dense layer have a folder."""
+    tensors: dict[str, Tensor] = {}
+    reply_tensors: dict[str, Tensor] = {}
+    for name, tensor in merged_tensors(_without_dense(model)).items():
+        if name.startswith(f"{REPLY}."):
+            reply_tensors[name.removeprefix(f"{REPLY}.")] = tensor
         else:
-            tensors[weight.name] = tensor
+            tensors[name] = tensor
 
     tensors |= {alias: tensors[name] for name, alias in pretrained.family.aliases.items() if name in tensors}
     by_subfolder = {"": as_published(pretrained.family, tensors)} | _dense_tensors(model)

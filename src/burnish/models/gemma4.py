@@ -167,13 +167,18 @@ def _read_first_borrower(config: Config, layer_types: list[str]) -> int:
     return len(layer_types) - borrowers
 
 
+def gemma4_rope_parameters(config: Config) -> dict[str, dict[str, Any]]:
+    """By the type of layer."""
+    stated = replace(config, values={**config.values, "rope_parameters": config.get("rope_parameters", _USUAL_ROPE)})
+    return rope_parameters_by_type(stated, _ROTARY_SPELLINGS)
+
+
 def _read_rotaries(config: Config, gemma: Gemma4Config) -> dict[str, Rotary]:
     config.require("rope_scaling", None)
     config.require("partial_rotary_factor", None)
-    stated = replace(config, values={**config.values, "rope_parameters": config.get("rope_parameters", _USUAL_ROPE)})
     return {
         layer_type: rotary_of(config, parameters, gemma.by_type[layer_type].head_size)
-        for layer_type, parameters in rope_parameters_by_type(stated, _ROTARY_SPELLINGS).items()
+        for layer_type, parameters in gemma4_rope_parameters(config).items()
     }
 
 

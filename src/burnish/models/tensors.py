@@ -213,7 +213,7 @@ def write_file(
             _append_copy(path, tensor)
             continue
         for block in blocks_of(tensor, name in transposed):
-            _append(path, _rounded(block, dtype, name))
+            _append(path, rounded_to(block, dtype, name))
 
 
 def _bytes_a_number(tensor: Tensor, dtype: Dtype) -> int:
@@ -238,7 +238,7 @@ def _header(tensors: Mapping[str, Tensor], transposed: Container[str], dtype: Dt
     return len(text).to_bytes(8, "little") + text
 
 
-def _rounded(block: np.ndarray, dtype: Dtype, name: str) -> np.ndarray:
+def rounded_to(block: np.ndarray, dtype: Dtype, name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         rounded = np.ascontiguousarray(block, dtype)
     if dtype == "float16":
