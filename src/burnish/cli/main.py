@@ -165,17 +165,28 @@ def export(
     step: Annotated[int | None, typer.Option(metavar="N", help="Any step that the run has kept.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter alone, as PEFT loads it.")] = False,
     dtype: Annotated[
-        str, typer.Option(metavar="TYPE", help="Of the weights: float32, bfloat16 or float16.")
-    ] = "float32",
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="Of the weights: float32 (default), bfloat16 or float16. With --gguf: float16 (default), or q8_0 too.",
+        ),
+    ] = None,
     base: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="Where the starting model lies, if it is needed and has moved."),
     ] = None,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Write model.gguf for llama.cpp, and a Modelfile.")] = False,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Upload to the Hugging Face Hub, privately.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let --push write to a public repository.")] = False,
 ) -> None:
     """Write a run's model into a new folder, as its model/ holds one."""
     from burnish.run import verbs
 
-    claim_output().print(verbs.export(run, folder, step=step, adapter=adapter, dtype=dtype, base=base))
+    results = claim_output()
+    target = verbs.export(
+        run, folder, step=step, adapter=adapter, dtype=dtype, base=base, gguf=gguf, push=push, public=public
+    )
+    results.print(target)
 
 
 @app.command()

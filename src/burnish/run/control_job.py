@@ -131,6 +131,9 @@ class ControlInference:
             raise BurnishError(f"An agent is exported in float32 only, and not in {dtype}. Remove --dtype.")
         ControlJob(self._control).export(self._load_agent(), folder)
 
+    def export_gguf(self, folder: Path, dtype: str) -> None:
+        raise BurnishError("GGUF is a format for language models, and this run trained an agent. Remove --gguf.")
+
     def _load_agent(self) -> Agent:
         trained = self._trained
         if trained is None:

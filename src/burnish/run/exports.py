@@ -2,23 +2,47 @@
 
 import logging
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
+from burnish.errors import BurnishError, brief, listing
 from burnish.models.export import check_adapter_can_be_exported, export, export_adapter, tensors_by_subfolder
+from burnish.models.gguf.families import conversion_of
+from burnish.models.gguf.modelfile import MODELFILE, modelfile_text
+from burnish.models.gguf.vocabulary import vocabulary_of
+from burnish.models.gguf.writer import GGUF_FILE, GgufDtype, write_gguf
 from burnish.models.loading import Pretrained
 from burnish.models.lora import trained_weights
 from burnish.models.model import Model
 from burnish.models.tensors import Dtype, bytes_of
+from burnish.run.export_folder import CARD
 from burnish.run.memory import size_text
 from burnish.run.setup import Setup
 from burnish.tasks.markdown import as_code, as_text
+from burnish.tasks.prompting import Prompting
 from burnish.tasks.task import task_name
 from burnish.weights import changed
 
 logger = logging.getLogger(__name__)
 
 _QUANTISED = {"int8": "int8", "nf4": "NF4"}
+
+
+def checked_dtype(dtype: str | None, adapter: bool, gguf: bool) -> str:
+    """The type of an export's weights. It refuses options that do not go together."""
+    if adapter and gguf:
+        raise BurnishError("A GGUF export has the adapter merged into the model. Remove --adapter or --gguf.")
+    if dtype is None:
+        return "float16" if gguf else "float32"
+    offered = get_args(GgufDtype) if gguf else get_args(Dtype)
+    if dtype not in offered:
+        remedy = " For that type, add --gguf." if dtype in get_args(GgufDtype) else ""
+        raise BurnishError(
+            f"The dtype of an export is {brief(dtype)}, but should be one of {listing(offered)}.{remedy}"
+        )
+    return dtype
 
 
 def write_result(setup: Setup, model: Model, folder: Path) -> None:
@@ -40,6 +64,32 @@ def write_adapter(setup: Setup, model: Model, folder: Path, dtype: Dtype = "floa
     base = setup.recipe.model
     pretrained, model = _without_critic(setup.pretrained, model)
     export_adapter(pretrained, model, folder, _model_card(setup, "peft"), base.name, base.revision, dtype)
+
+
+def write_for_llama_cpp(setup: Setup, load_model: Callable[[], Model], folder: Path, dtype: GgufDtype) -> None:
+    """The whole model as GGUF, with Ollama's Modelfile. What cannot be written is refused before `load_model`."""
+    recipe = setup.recipe
+    tokenizer = setup.pretrained.tokenizer
+    conversion = conversion_of(setup.pretrained)
+    has_tools = recipe.env.has_tools
+    chats = has_tools or Prompting(recipe.data, setup.pretrained).chat
+    vocabulary = vocabulary_of(tokenizer, chats)
+    caveats = list(vocabulary.caveats)
+    if setup.pretrained.wrapping is not None:
+        caveats.append("The GGUF file holds the text model alone, without vision or audio.")
+    for caveat in caveats:
+        logger.warning(caveat)
+
+    _, model = _without_critic(setup.pretrained, load_model())
+    write_gguf(folder / GGUF_FILE, conversion, vocabulary, model, dtype)
+    modelfile = modelfile_text(tokenizer, vocabulary.opening, chats, recipe.data.system, recipe.decode.stop, has_tools)
+    (folder / MODELFILE).write_text(modelfile, encoding="utf-8", newline="")
+    how_to_run = (
+        f"{as_code(GGUF_FILE)} has the weights in {dtype}. Serve it with `llama-server -m {GGUF_FILE}`, or give it to "
+        f"Ollama with `ollama create NAME -f {MODELFILE}`."
+    )
+    card = _model_card(setup, "gguf", ["## Running it", how_to_run, *map(as_text, caveats)])
+    (folder / CARD).write_text(card, encoding="utf-8")
 
 
 def exported_bytes(setup: Setup) -> int:
@@ -85,7 +135,7 @@ def _without_critic(pretrained: Pretrained, model: Model) -> tuple[Pretrained, M
     return replace(pretrained, critic=0), changed(model, critic=None)
 
 
-def _model_card(setup: Setup, library: str) -> str:
+def _model_card(setup: Setup, library: str, on_format: Sequence[str] = ()) -> str:
     start = setup.recipe.model
     # A run that began with an adapter has trained that further, so its base is the adapter's.
     base, revision = (start.name, start.revision) if start.base is None else (start.base, start.base_revision)
@@ -104,6 +154,7 @@ def _model_card(setup: Setup, library: str) -> str:
         f"# {as_text(name)}, {origin}",
         f"Trained by Burnish on the task {as_code(task_name(setup.recipe.task))}.",
         *_on_quantisation(setup, is_adapter=library == "peft"),
+        *on_format,
         "## Input format",
         setup.task.predictor.usage(),
     ]

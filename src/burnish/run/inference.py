@@ -21,6 +21,7 @@ from burnish.mesh import hosts
 from burnish.mesh.cluster import join
 from burnish.mesh.layout import Layout, on_cpu
 from burnish.mesh.settings import MeshSettings
+from burnish.models.gguf.writer import GgufDtype
 from burnish.models.model import Model
 from burnish.models.peft_export import needs_base
 from burnish.models.tensors import Dtype
@@ -63,6 +64,8 @@ class Inference(Protocol):
         """The input and the model are opened at once, and the rows are read as predictions are asked for."""
 
     def export(self, folder: Path, adapter: bool, dtype: Dtype) -> None: ...
+
+    def export_gguf(self, folder: Path, dtype: GgufDtype) -> None: ...
 
 
 def open_for_inference(source: Source, overrides: Overrides) -> tuple[Inference, Layout]:
@@ -338,6 +341,11 @@ class TaskInference:
             setup = replace(setup, pretrained=with_other_weights(setup.pretrained, self.trained, self.base_recipe))
             model = self._load_model(setup, partial(self._load_starting_model, setup))
             exports.write_model(setup, model, folder, dtype)
+
+    def export_gguf(self, folder: Path, dtype: GgufDtype) -> None:
+        setup = self._set_up(self.recipe)
+        load_model = partial(self._load_model, setup, partial(self._load_starting_model, setup))
+        exports.write_for_llama_cpp(setup, load_model, folder, dtype)
 
     def _set_up(self, recipe: Recipe) -> Setup:
         if self.trained is not None:

@@ -6,32 +6,32 @@ Each takes a recipe (a TOML file, a run folder, or a mapping with nested or dott
 
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 import jax
 import optax
 
-from burnish.disk import PARTIAL_NAME, partial_path
-from burnish.errors import BurnishError, brief, listing
-from burnish.hub import CONFIG
+from burnish.errors import BurnishError
 from burnish.mesh import hosts
 from burnish.mesh.cluster import working
 from burnish.mesh.layout import Layout, using
+from burnish.models.gguf.writer import GgufDtype
 from burnish.models.tensors import Dtype
 from burnish.recipe.reading import Overrides, Source, read_with_inputs
 from burnish.reporting import write_report
 from burnish.run.control_job import ControlPlan, plan_control
+from burnish.run.export_folder import check_export_folder, fill_export_folder
+from burnish.run.exports import checked_dtype
 from burnish.run.inference import open_for_export, open_for_inference
 from burnish.run.lifecycle import check_selection, open_run
 from burnish.run.memory_advice import advising_on_memory
-from burnish.run.output_files import check_output, check_output_folder, paths_read
+from burnish.run.output_files import check_output, paths_read
 from burnish.run.plan import TaskPlan, plan_task
 from burnish.run.plan_text import plan_lines
+from burnish.run.pushing import check_push, push_export
 from burnish.run.recipe_request import RecipeRequest
 from burnish.training.allocator import reusing_memory
 from burnish.training.compilation import keep_compiled_programs
@@ -160,50 +160,40 @@ def export(
     *,
     step: int | None = None,
     adapter: bool = False,
-    dtype: str = "float32",
+    dtype: str | None = None,
     base: PathLike | None = None,
+    gguf: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
     """Writes a run's model, or that of any step it has kept, into a new or empty folder.
 
-    With `adapter`, it writes the LoRA adapter alone, as PEFT loads it. `dtype` is the type of the weights that are
-    written: "float32", "bfloat16" or "float16". `base` is the folder of the starting model, if that has moved. A LoRA
-    run needs it, and so does a checkpoint of a model that also has vision or audio.
+    With `adapter`, it writes the LoRA adapter alone, as PEFT loads it. With `gguf`, it writes model.gguf for llama.cpp
+    and a Modelfile for Ollama. `dtype` is the type of the weights that are written: "float32", "bfloat16" or "float16",
+    and for GGUF also "q8_0". By default it is "float32", and for GGUF "float16".
+
+    `base` is the folder of the starting model, if that has moved. A LoRA run needs it, and so does a checkpoint of a
+    model that also has vision or audio.
+
+    `push` is a repository of the Hugging Face Hub to upload the export to, which must be private unless `public`. The
+    folder may then hold this very export already, as it does after an upload that failed.
     """
-    if dtype not in get_args(Dtype):
-        raise BurnishError(
-            f"The dtype of an export is {brief(dtype)}, but should be one of {listing(get_args(Dtype))}."
-        )
-    target = check_output_folder(folder, "The folder to export into").absolute()
-    if target.exists() and not _is_empty_folder(target):
-        raise BurnishError(f"{folder} is not empty. Export into a new folder.")
+    dtype = checked_dtype(dtype, adapter, gguf)
+    check_push(push, public)
+    target = check_export_folder(folder, may_hold_it=push is not None)
     model, layout = open_for_export(run, step, adapter, base)
-    with _staging_for(target.resolve()) as staging, using(layout):
-        model.export(staging, adapter, cast(Dtype, dtype))
+
+    def write(staging: Path) -> None:
+        with using(layout):
+            if gguf:
+                model.export_gguf(staging, cast(GgufDtype, dtype))
+            else:
+                model.export(staging, adapter, cast(Dtype, dtype))
+
+    names = fill_export_folder(target.resolve(), write, may_hold_it=push is not None)
+    if push is not None:
+        push_export(target, names, push, public)
     return target
-
-
-def _is_empty_folder(path: Path) -> bool:
-    """What a killed export left behind does not count."""
-    return path.is_dir() and all(PARTIAL_NAME.fullmatch(entry.name) for entry in path.iterdir())
-
-
-@contextmanager
-def _staging_for(target: Path) -> Iterator[Path]:
-    """An empty folder to write into, whose files reach `target` only if the block succeeds."""
-    # A folder that is there already may be a mount point or the working folder, so it is filled and not replaced.
-    is_new = not target.exists()
-    staging = partial_path(target.parent if is_new else target)
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        if is_new:
-            staging.rename(target)
-        else:
-            # The config comes last, since it is what marks a folder as a model.
-            for file in sorted(staging.iterdir(), key=lambda file: file.name == CONFIG):
-                file.rename(target / file.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def report(*runs: PathLike, output: PathLike | None = None) -> Path:
