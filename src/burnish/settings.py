@@ -13,9 +13,11 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+ONE_OR_SEVERAL = BeforeValidator(_as_list)
+"""Lets a single value stand for a list of one."""
 # `label=1` on the command line is a TOML integer, but means the label "1".
 Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+Texts = Annotated[list[Text], ONE_OR_SEVERAL]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 

@@ -29,6 +29,9 @@ from burnish.training.loop import Course, Loop
 from burnish.training.settings import CheckpointSettings, TrainSettings
 from burnish.training.state import Base, Job, Metrics, Models, Round, State
 from burnish.training.step import Step
+from burnish.training.trackers.table import check_installed
+from burnish.training.trackers.tracked_run import Description
+from burnish.training.trackers.tracking import Tracking
 from burnish.weights import weights_in_role, with_weights
 
 logger = logging.getLogger(__name__)
@@ -123,6 +126,8 @@ class Run:
         self._stored_keys = stored_keys
         """The settings of the run that is being resumed, or None for a new run."""
         self._owner: str | None = None
+        self._tracking: Tracking | None = None
+        """Only the first host has one, and only if the run has trackers."""
 
     @property
     def has_finished(self) -> bool:
@@ -133,6 +138,7 @@ class Run:
 
     def start(self, callbacks: Sequence[Callback]) -> None:
         """Builds the training, and takes its state from the newest whole checkpoint or from the starting models."""
+        hosts.on_first(check_installed)(self._request.keys["train.trackers"])
         resuming = self._stored_keys is not None
         if self._stored_keys is not None:
             resume_checks.warn_of_other_precision(self._stored_keys, self._request.keys)
@@ -148,12 +154,17 @@ class Run:
         course = replace(training.course, code_changes=code_changes)
 
         callbacks = [*training.callbacks, *callbacks]
+        if course.train.trackers and hosts.index() == 0:
+            description = Description(**self.folder.manifest()["tracked"], settings=training.keys)
+            self._tracking = Tracking(course.train.trackers, description, self.folder.log)
+            callbacks.insert(0, self._tracking)  # It gets each line of the log, even if a later callback raises.
         self.loop = Loop(job, training.step, state, course, self.folder, callbacks, self._write_report, training.base)
 
     def train(self, updates: int | None = None) -> Metrics:
         """Makes so many more updates, or all that are left, and gives the last one's metrics."""
         if not (self.loop.done and self.folder.has_model):
-            self.loop.run(updates)
+            with self._tracked():
+                self.loop.run(updates)
         return self.loop.metrics or self.folder.log.last_metrics()
 
     def mark_as_owner(self) -> None:
@@ -169,6 +180,16 @@ class Run:
             if self.folder.manifest().get("owner") != self._owner:
                 raise BurnishError(f"Another Trainer has taken over {self.folder.path} since this one was made.")
             yield
+
+    @contextmanager
+    def _tracked(self) -> Iterator[None]:
+        if self._tracking is None:
+            yield
+            return
+        with self._tracking.stretch(self.loop.state.step):
+            yield
+        if self.loop.done:
+            self._tracking.end("finished")
 
     def _begin(self, training: Training) -> tuple[Job, State]:
         state = training.step.initial_state(training.starting_models())
@@ -194,7 +215,7 @@ class Run:
 
     def _record(self, training: Training) -> dict[str, Any]:
         """What the manifest remembers of the run, for a later resume to be compared with."""
-        return {
+        record = {
             "settings": training.keys,
             "derived": sorted(set(training.keys) - self._request.given),
             "steps": training.course.steps,
@@ -203,6 +224,17 @@ class Run:
             "machine": describe_machine(),
             **self._request.notes,
         }
+        if tracked := self._tracked_as(training):
+            record["tracked"] = tracked
+        return record
+
+    def _tracked_as(self, training: Training) -> dict[str, str] | None:
+        """The run's id and name in its trackers. A resume keeps them, even one that has no tracker or no checkpoint."""
+        if self._stored_keys is not None and (tracked := self.folder.manifest().get("tracked")):
+            return tracked
+        if not training.course.train.trackers:
+            return None
+        return {"id": os.urandom(8).hex(), "name": self.folder.path.name}
 
     @hosts.on_first
     def _write_report(self) -> None:

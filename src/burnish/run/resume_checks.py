@@ -19,7 +19,7 @@ _MAY_CHANGE = re.compile(
     r"mesh\..*|out|format|data\.cache|search\..*|(.*\.)?optimizer\.skip_norm|checkpoint\..*|lora\.merge"
     r"|eval\.(batch_size|at_start)|(reward\.\d+|env)\.timeout"
     r"|train\.(steps|epochs|env_steps|log_every|eval_every|histogram_every|patience|max_skipped"
-    r"|micro_batch_tokens|memory_gib|remat|precision)"
+    r"|micro_batch_tokens|memory_gib|remat|precision|trackers)"
 )
 # These say only where and on what a run trains, so another value is no reason to open a finished run again.
 _CIRCUMSTANCES = ("out", "format", "mesh.shape", "mesh.layout", "train.precision")

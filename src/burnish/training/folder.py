@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import filelock
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from burnish.data.held_out import HeldOut
 from burnish.errors import BurnishError, listing
@@ -41,6 +41,13 @@ _LOCK = ".lock"
 _PARTIAL_MODEL = ".model.partial"
 
 
+class _Tracked(BaseModel, strict=True):
+    """What the run's trackers know it by."""
+
+    id: str = Field(pattern=r"^\w+$")
+    name: str
+
+
 class _Manifest(BaseModel, strict=True):
     """The entries of run.json that are read without a default. Any other is optional."""
 
@@ -52,6 +59,7 @@ class _Manifest(BaseModel, strict=True):
     finished: int | None
     exported: int | None = None
     base: Base | None = None
+    tracked: _Tracked | None = None
 
     @model_validator(mode="after")
     def _a_finished_run_has_an_export(self) -> Self:

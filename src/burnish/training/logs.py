@@ -60,12 +60,16 @@ class Log:
             kept_ends = (end for record, end in _whole_lines(path) if record["step"] <= step)
             os.truncate(path, max(kept_ends, default=0))
 
-    def last_metrics(self, until_step: float = math.inf) -> dict[str, Any]:
-        last_record: dict[str, Any] = {}
+    def metrics(self, until_step: float = math.inf) -> Iterator[dict[str, Any]]:
         if (self.folder / METRICS).exists():
             for record, _ in _whole_lines(self.folder / METRICS):
                 if record["step"] <= until_step:
-                    last_record = record
+                    yield record
+
+    def last_metrics(self, until_step: float = math.inf) -> dict[str, Any]:
+        last_record: dict[str, Any] = {}
+        for record in self.metrics(until_step):
+            last_record = record
         return last_record
 
     def clear(self) -> None:

@@ -2,13 +2,19 @@
 
 import math
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from burnish.settings import Settings, Text
+from burnish.settings import ONE_OR_SEVERAL, Settings, Text
 
 _LOWER_IS_BETTER = re.compile(r"(^|[_/])(loss|perplexity|kl|mse|mae|error)$")
+
+TrackerName = Literal["wandb", "mlflow", "trackio"]
+
+
+def _each_once(names: list[TrackerName]) -> list[TrackerName]:
+    return list(dict.fromkeys(names))
 
 
 class TrainSettings(Settings):
@@ -32,6 +38,8 @@ class TrainSettings(Settings):
     """Evaluate every so many updates, as well as at the end."""
     histogram_every: PositiveInt | None = None
     """Write histograms of weights and gradients to TensorBoard every so many updates."""
+    trackers: Annotated[list[TrackerName], ONE_OR_SEVERAL, AfterValidator(_each_once)] = []
+    """Send the settings and each line of metrics.jsonl to these too. Each needs the extra of its name."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row that do not better checkpoint.best."""
     max_skipped: PositiveInt = 10
