@@ -76,7 +76,8 @@ def out(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("kind", ["text", pytest.param("control", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["text", "control"])
 def test_a_recipe_sends_its_settings_and_its_log_and_only_training_needs_the_tracker(
     kind, library, command, tmp_path, out, monkeypatch
 ):
@@ -116,6 +117,7 @@ def test_a_trainers_stretches_share_one_opening_and_a_name_given_twice_counts_on
     assert (library.steps, library.given("finish", "exit_code")) == ([1, 2, 3, 4, 5, 6], [0])
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_superseded_or_dropped_ends_its_tracked_run(library, out):
     first = trainer(out, "wandb")
     first.run(2)
@@ -147,10 +149,15 @@ def test_a_tracker_that_is_added_on_a_resume_gets_the_whole_log_and_the_id_lasts
     ("bad_call", "misdeed", "reason"),
     [
         ("init", "raise OSError('no such server')", "no such server"),
-        ("init", "input('Your key: ')", "EOF when reading a line"),
+        pytest.param("init", "input('Your key: ')", "EOF when reading a line", marks=pytest.mark.slow),
         ("log", "raise OSError('too many requests')", "too many requests"),
-        ("log", "os._exit(3)", "ended with status 3"),
-        ("log", "assert signal.alarm(0); signal.raise_signal(signal.SIGALRM)", "did not answer for 300 seconds"),
+        pytest.param("log", "os._exit(3)", "ended with status 3", marks=pytest.mark.slow),
+        pytest.param(
+            "log",
+            "assert signal.alarm(0); signal.raise_signal(signal.SIGALRM)",
+            "did not answer for 300 seconds",
+            marks=pytest.mark.slow,
+        ),
         ("finish", "raise OSError('upload failed')", "upload failed"),
     ],
 )
@@ -177,6 +184,7 @@ def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_end(library, ou
     assert not psutil.pid_exists(*library.given("init", "pid"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "seconds_to_stop"), [(ctrl_c, 1000), (sigterm, 0.2)])
 def test_a_signal_cuts_short_the_wait_for_a_tracker(stop, seconds_to_stop, library, out, monkeypatch):
     monkeypatch.setattr(tracking, "_SECONDS_TO_STOP", seconds_to_stop)
