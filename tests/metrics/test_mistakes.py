@@ -27,7 +27,9 @@ def test_the_figures_by_class_are_scikit_learns():
     ours = [[figures[name] for figures in classes] for name in ("precision", "recall", "f1", "support")]
     np.testing.assert_allclose(ours, precision_recall_fscore_support(true, predicted))
     confused = Counter(pair for pair in zip(true, predicted, strict=True) if pair[0] != pair[1])
-    assert [((each["true"], each["predicted"]), each["count"]) for each in tables["confusions"]] == confused.most_common()
+    assert [
+        ((each["true"], each["predicted"]), each["count"]) for each in tables["confusions"]
+    ] == confused.most_common()
 
 
 def test_among_several_labels_one_that_is_only_missed_is_confused_with_nothing():
@@ -56,7 +58,7 @@ def test_a_classifiers_worst_rows_are_those_that_it_predicts_wrongly(command, cl
         for number, (row, each) in enumerate(zip(rows, burnish.predict(run, input=rows), strict=True), 1)
         if each["label"] != row["label"]
     ]
-    wrong.sort(reverse=True)
+    wrong.sort(key=lambda each: -each[0])
     assert wrong and [(each["row"], each["text"]) for each in written["worst"]] == [each[1:] for each in wrong]
     assert [each["loss"] for each in written["worst"]] == pytest.approx([each[0] for each in wrong], abs=1e-4)
 

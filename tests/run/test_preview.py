@@ -8,9 +8,11 @@ import pytest
 import burnish
 from tests.training.runs import PAIRS, on_own_rows, text_recipe
 
+ROWS = PAIRS[2:]
+
 
 def completions(source):
-    rows = [{"prompt": row["prompt"]} for row in PAIRS[:4]]
+    rows = [{"prompt": row["prompt"]} for row in ROWS]
     return [each["completion"] for each in burnish.predict(source, input=rows)]
 
 
@@ -21,7 +23,7 @@ def previewed(run):
 
 @pytest.fixture
 def recipe(tmp_path):
-    return on_own_rows(text_recipe(tmp_path)) | {"optimizer.learning_rate": 0.05, "train.steps": 3}
+    return on_own_rows(text_recipe(tmp_path, ROWS)) | {"optimizer.learning_rate": 0.05, "train.steps": 3}
 
 
 def test_the_report_has_what_the_model_wrote_before_and_after_and_a_longer_run_keeps_the_first(recipe):
@@ -38,4 +40,4 @@ def test_the_report_has_what_the_model_wrote_before_and_after_and_a_longer_run_k
 def test_a_damaged_preview_costs_only_its_part_of_the_report(recipe):
     run = burnish.train(recipe).folder
     (run / "preview.json").write_text("{")
-    assert "Perplexity" in burnish.report([run]).read_text(encoding="utf-8")
+    assert "Perplexity" in burnish.report(run).read_text(encoding="utf-8")

@@ -28,11 +28,11 @@ def test_each_run_is_what_it_would_be_alone_and_the_best_is_named(recipe, tmp_pa
     assert log_of(alone) == log_of(found.trials[2].folder)
 
 
-def test_another_rate_compiles_nothing(recipe, compilations):
+def test_another_rate_compiles_only_the_optimizer(recipe, compilations):
     burnish.sweep(recipe, over={RATE: [1e-5]})
     compilations.clear()
     burnish.sweep(recipe, over={RATE: [1e-5, 3e-3]})
-    assert compilations == []
+    assert compilations == ["jit(_apply)"]
 
 
 def test_a_failed_run_does_not_end_it_and_stands_in_the_table(command, recipe):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile
-from typing import Any, Protocol
+from typing import Protocol
 
 from burnish.data.conversation import THOUGHT, Conversation, Message, Remarks, message
 from burnish.data.settings import TEMPLATE_FIELD, template_fields

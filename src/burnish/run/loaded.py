@@ -43,8 +43,12 @@ class LoadedModel:
     def predict(self, rows: Any) -> list[dict[str, Any]]:
         """One prediction for each row, as `burnish.predict` gives them.
 
-        The rows are a list of texts or of dictionaries, or anything else that `data.train` takes.
+        The rows are a list of texts or of dictionaries, a table, or a file's `Path`.
         """
+        if isinstance(rows, str):  # It may be what a stranger has typed, so it is not taken for the name of a file.
+            raise BurnishError("predict takes rows. Give a text in a list, and a file as a Path.")
+        if isinstance(rows, list | tuple) and not rows:
+            return []
         with self._lock, working(self._layout), advising_on_memory():
             return list(self._inference.predict(rows))
 

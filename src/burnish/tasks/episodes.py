@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -135,7 +135,9 @@ class Player:
             for row, (prompt, ids, text) in enumerate(zip(prompts, all_ids, texts, strict=True))
         ]
 
-    def with_environments(self, prompts: Sequence[Prompt], own_rows: range) -> tuple[list[Prompt], dict[int, Environment]]:
+    def with_environments(
+        self, prompts: Sequence[Prompt], own_rows: range
+    ) -> tuple[list[Prompt], dict[int, Environment]]:
         """Makes this host's environments, by their rows. What one returns from `reset` joins its prompt."""
         toolbox = None if self.load_toolbox is None else self.load_toolbox()
         if toolbox is None or toolbox.environment_class is None:
