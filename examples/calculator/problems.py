@@ -21,21 +21,25 @@ THINGS = ["apples", "bricks", "coins", "stamps", "nails", "books", "eggs", "tile
 WORDINGS = {
     "+": [
         "What is {a} plus {b}?",
+        "Add {a} and {b}.",
         "A shop has {a} {things} and gets {b} more. How many has it now?",
         "Ann has {a} {things}, and Bo has {b}. How many have they together?",
     ],
     "-": [
         "What is {a} minus {b}?",
+        "What is {a} less {b}?",
         "A shop has {a} {things} and sells {b}. How many are left?",
-        "Ann has {a} {things} and loses {b}. How many remain?",
+        "Ann has {a} {things} and gives {b} away. How many are left?",
     ],
     "*": [
         "What is {a} times {b}?",
-        "There are {a} boxes with {b} {things} in each. How many {things} is that?",
-        "A mill makes {a} {things} a day. How many does it make in {b} days?",
+        "What is the product of {a} and {b}?",
+        "Bo buys {a} bags of {b} {things}. How many {things} is that?",
+        "A shop has {a} {things}. Ann has {b} times as many. How many has she?",
     ],
     "/": [
         "What is {a} divided by {b}?",
+        "Divide {a} by {b}.",
         "{a} {things} are divided equally among {b} people. How many does each get?",
         "Bo splits {a} {things} into {b} equal piles. How many are in a pile?",
     ],
