@@ -6,11 +6,13 @@ import re
 import select
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import burnish
+from burnish.run.chat import _Stream
 from tests import tiny
 from tests.tools import game_recipe, tool_recipe
 from tests.training.runs import text_recipe, words
@@ -32,7 +34,7 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def chat(command, monkeypatch):
     def run(text, *given):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogateescape")), "utf-8"))
         return command("chat", *given)
 
     return run
@@ -69,9 +71,30 @@ def test_a_model_of_plain_prompts_gets_each_line_alone_in_its_runs_form(chat, tm
     assert "each line stands alone" in outcome.err
 
 
-def test_the_runs_tools_are_called_and_their_answers_shown(chat, tmp_path):
-    run = burnish.train(tool_recipe(tmp_path)).folder
-    lines = chat("12\n/reset\n" * 6, run, "decode.max_new_tokens=40").out.splitlines()
+def test_bytes_that_are_no_text_are_replaced(chat, llama):
+    outcomes = [chat(line, f"model.name={llama}", *words(SHORT)) for line in ("caf\udce9\n", "caf\ufffd\n")]
+    assert outcomes[0].status == 0 and outcomes[0].out == outcomes[1].out
+
+
+def test_an_empty_thought_is_not_shown_however_many_tokens_it_has():
+    text = "<think>\n\n</think>\n\nthe <b>"
+    shown = []
+    decode = SimpleNamespace(texts_of=lambda turns, _: [turns[0].removeprefix("<think>\n\n</think>").lstrip()])
+    stream = _Stream(SimpleNamespace(prompting=decode, decoder=None), SimpleNamespace(write=shown.append))
+    for end in range(len(text)):
+        stream.drew(text[: end + 1])
+    assert "".join(shown) == "the <b>"
+
+
+@pytest.mark.parametrize("learnt_from", [pytest.param("rewards", marks=pytest.mark.slow), "labels"])
+def test_tools_are_called_and_their_answers_shown(chat, tmp_path, learnt_from):
+    recipe = tool_recipe(tmp_path)
+    keys = {"decode.max_new_tokens": 40}
+    if learnt_from == "labels":
+        keys |= {"env.tools": json.dumps(recipe["env.tools"]), "decode.strategy": "sample"}
+        recipe = {key: recipe[key] for key in ("model.name", "out", "train.steps")}
+        recipe |= {"task": "text-generation", "data.train": [{"prompt": "1", "completion": "2"}], "data.chat": True}
+    lines = chat("12\n/reset\n" * 6, burnish.train(recipe).folder, *words(keys)).out.splitlines()
     assert {line for line in lines if line.startswith("[add]")} == {"[add] 3", "[add] 1100"}
 
 

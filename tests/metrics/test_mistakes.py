@@ -62,10 +62,10 @@ def test_a_classifiers_worst_rows_are_those_that_it_predicts_wrongly(command, cl
     assert wrong and [(each["row"], each["text"]) for each in written["worst"]] == [each[1:] for each in wrong]
     assert [each["loss"] for each in written["worst"]] == pytest.approx([each[0] for each in wrong], abs=1e-4)
 
-    assert read_rows(run / "mistakes.jsonl")[-1]["classes"] == written["classes"]
-    for shown in (outcome.out, (run / "report.html").read_text(encoding="utf-8")):
+    assert read_rows(run / "report.mistakes.jsonl")[-1]["classes"] == written["classes"]
+    for shown in (outcome.err, (run / "report.html").read_text(encoding="utf-8")):
         assert all(title in shown for title in ("Figures by class", "Commonest confusions", "Worst rows"))
-    assert "\x1b" not in outcome.out
+    assert "\x1b" not in outcome.err and "Worst" not in outcome.out
 
 
 def test_a_taggers_classes_are_its_kinds_of_entity(tmp_path):

@@ -93,7 +93,7 @@ def test_the_mistakes_among_77_classes_fit_the_screen_and_stay_text(open_page, t
         counts.add([label], [labels[row - 1]])
         counts.add_wrong_row(row, MARKUP, [label], [labels[row - 1]], loss=1 / (row + 1))
     run = write_run(tmp_path / "run", [{"step": 1, "eval/accuracy": 0.5}])
-    write_rows(run / "mistakes.jsonl", [{"step": 1} | counts.tables()])
+    write_rows(run / "report.mistakes.jsonl", [{"step": 1} | counts.tables()])
     write_report([run], tmp_path / "report.html")
 
     page = open_page(viewport={"width": width, "height": 800}, bypass_csp=True)

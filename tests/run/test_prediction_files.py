@@ -2,10 +2,13 @@
 
 import csv
 import json
+from datetime import date, datetime
 
 import pyarrow.parquet as pq
 import pytest
 
+from burnish.data.table import SURVEYED_ROWS, Row
+from burnish.run.prediction_files import write_table
 from tests.training.runs import write_rows
 
 FORMULAS = ["=1+1", "+1+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", " =1", "\uff1d1+1"]
@@ -51,10 +54,10 @@ def test_a_cell_that_a_spreadsheet_would_run_stays_text(predict):
 
 
 def test_a_column_of_several_types_and_one_that_comes_late_are_kept(predict):
-    rows = [{"text": "a", "note": 1}, {"text": "b", "note": {"by": "me"}, "late": [1, 2]}]
+    rows = [{"text": "a", "note": 1}] * SURVEYED_ROWS + [{"text": "b", "note": {"by": "me"}, "late": [1, 2]}]
     table = pq.read_table(predict(rows, "new.parquet"))
-    assert table["note"].to_pylist() == ["1", '{"by": "me"}']
-    assert table["late"].to_pylist() == [None, [1, 2]]
+    assert table["note"].to_pylist()[-2:] == ["1", '{"by": "me"}']
+    assert table["late"].to_pylist()[-2:] == [None, [1, 2]]
 
 
 def test_a_failed_prediction_keeps_the_earlier_table(command, classifier_folder, tmp_path):
@@ -63,3 +66,9 @@ def test_a_failed_prediction_keeps_the_earlier_table(command, classifier_folder,
     words = ["task=text-classification", f"model.name={classifier_folder}", "--input", "rows.jsonl"]
     assert command("predict", *words, "--output", "new.csv").status == 2
     assert (tmp_path / "new.csv").read_text() == "earlier"
+
+
+def test_a_time_among_dates_keeps_its_hour(tmp_path):
+    rows = [(Row({"when": when}, "a row"), {}) for when in (date(2024, 1, 2), datetime(2024, 1, 3, 14, 30))]
+    write_table(tmp_path / "new.parquet", ["when"], rows)
+    assert pq.read_table(tmp_path / "new.parquet")["when"].to_pylist() == ["2024-01-02", "2024-01-03 14:30:00"]

@@ -6,6 +6,8 @@ import json
 import pytest
 
 import burnish
+from burnish.tasks.generating import Completer
+from tests import tiny
 from tests.training.runs import PAIRS, on_own_rows, text_recipe
 
 ROWS = PAIRS[2:]
@@ -17,7 +19,7 @@ def completions(source):
 
 
 def previewed(run):
-    sides = json.loads((run / "preview.json").read_text(encoding="utf-8"))
+    sides = json.loads((run / "report.preview.json").read_text(encoding="utf-8"))
     return [[sample["completion"] for sample in sides[side]] for side in ("before", "after")]
 
 
@@ -39,5 +41,20 @@ def test_the_report_has_what_the_model_wrote_before_and_after_and_a_longer_run_k
 
 def test_a_damaged_preview_costs_only_its_part_of_the_report(recipe):
     run = burnish.train(recipe).folder
-    (run / "preview.json").write_text("{")
+    (run / "report.preview.json").write_text("{")
     assert "Perplexity" in burnish.report(run).read_text(encoding="utf-8")
+
+
+def test_a_run_with_no_room_to_write_still_trains(recipe, tmp_path):
+    keys = {"model.name": tiny.write_t5(tmp_path / "t5"), "data.max_length": 32, "decode.max_new_tokens": 48}
+    run = burnish.train(recipe | keys).folder
+    assert (run / "model" / "config.json").exists() and not (run / "report.preview.json").exists()
+
+
+def test_running_out_of_memory_for_it_is_only_a_warning(recipe, monkeypatch, caplog):
+    def exhausted(*_, **__):
+        raise RuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(Completer, "complete", exhausted)
+    assert burnish.train(recipe).metrics["step"] == 3
+    assert "too little memory" in caplog.text

@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 
 import burnish
 from burnish.recipe.keys import parse_alternatives
-from tests.training.runs import log_of, on_own_rows, snapshot, text_recipe, words
+from tests.training.runs import PAIRS, log_of, on_own_rows, snapshot, text_recipe, words
 
 RATE = "optimizer.learning_rate"
 
@@ -73,11 +74,29 @@ def test_values_that_no_folder_can_be_named_for_stay_apart_and_inside(recipe):
     assert len({trial.folder for trial in found.trials}) == 2
 
 
-def test_a_run_in_the_recipes_folder_is_left_alone(recipe):
-    run = burnish.train(recipe).folder
-    before = snapshot(run)
-    assert burnish.sweep(recipe, over={RATE: [0.01]}).report == run.with_name("sweep-sweep") / "report.html"
-    assert snapshot(run) == before
+def test_a_recipe_files_own_folder_is_kept_for_its_run(recipe, tmp_path):
+    keys = {
+        key: str(value) if key in ("out", "model.name", "data.train", "data.eval") else value
+        for key, value in recipe.items()
+    }
+    (tmp_path / "recipe.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
+    assert burnish.sweep(tmp_path / "recipe.toml", over={RATE: [0.01]}).report.parent.name == "sweep-sweep"
+    assert not recipe["out"].exists()
+
+
+def test_what_a_sweep_would_spoil_or_use_up_is_refused(recipe):
+    with pytest.raises(burnish.BurnishError, match="is an iterator"):
+        burnish.sweep(recipe | {"data.train": iter(PAIRS)}, over={RATE: [0.01]})
+    recipe["out"].mkdir()
+    (recipe["out"] / "report.html").write_text("mine")
+    with pytest.raises(burnish.BurnishError, match="is not Burnish's"):
+        burnish.sweep(recipe, over={RATE: [0.01]})
+
+
+def test_runs_that_hold_out_different_rows_get_a_warning(recipe, caplog):
+    del recipe["data.eval"]
+    burnish.sweep(recipe | {"data.eval_share": 0.34}, over={"seed": [0, 1, 2]})
+    assert "held out different rows" in caplog.text
 
 
 @pytest.mark.parametrize(

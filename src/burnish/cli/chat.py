@@ -1,6 +1,7 @@
 """The terminal's side of `burnish chat`: reading lines, showing replies, and Ctrl-C."""
 
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,8 @@ class _Screen:
 def run_chat(results: Results, source: Source, overrides: Overrides, compare: bool) -> None:
     load, layout = open_chat(source, overrides, compare)
     screen = _Screen(results)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     is_interactive = sys.stdin.isatty()
     with working(layout), advising_on_memory():
         speakers = load()
@@ -106,14 +109,9 @@ def _typed_lines() -> Iterator[str]:
         except EOFError:
             notify("")
             return
-        yield _encodable(line)
+        yield line
 
 
 def _piped_lines() -> Iterator[str]:
     for line in sys.stdin:
-        yield _encodable(line.rstrip("\r\n").removeprefix("\ufeff"))
-
-
-def _encodable(line: str) -> str:
-    """Python keeps bytes that are no text as halves of surrogate pairs, which no tokenizer takes."""
-    return line.encode(errors="replace").decode()
+        yield line.rstrip("\r\n").removeprefix("\ufeff")

@@ -119,13 +119,14 @@ def print_metrics(results: Results, metrics: Mapping[str, float]) -> None:
         results.print(f"{name:{width}}  {_format_number(value)}")
 
 
-def print_mistakes(results: Results, mistakes: Mistakes | None) -> None:
+def show_mistakes(mistakes: Mistakes | None) -> None:
+    """They go to standard error, since scripts read the metrics on standard output line by line."""
     for name, entries in (mistakes or {}).items():
         if entries:
             # A text is of any length, so it goes last, where it pushes no column aside.
             columns = sorted(entries[0], key=lambda column: column == "text")
-            results.print(f"\n{TITLES[name]}")
-            _print_table(results, [columns, *([cell_text(entry[column]) for column in columns] for entry in entries)])
+            rows = [[cell_text(entry[column]) for column in columns] for entry in entries]
+            notify(f"\n{TITLES[name]}\n{_table([columns, *rows])}")
 
 
 def print_sweep(results: Results, sweep: Sweep) -> None:
@@ -133,18 +134,17 @@ def print_sweep(results: Results, sweep: Sweep) -> None:
     for trial in sweep.trials:
         outcome = _format_number(trial.score) if trial.error is None else f"failed: {trial.error}"
         rows.append([*map(spelt, trial.keys.values()), outcome])
-    _print_table(results, rows)
+    results.print(_table(rows))
     if sweep.best is not None:
         results.print(f"The best run has {describe(sweep.best.keys)}, and is in {sweep.best.folder}")
     if sweep.report is not None:
         results.print(f"The report that compares them is {sweep.report}")
 
 
-def _print_table(results: Results, rows: Sequence[Sequence[str]]) -> None:
+def _table(rows: Sequence[Sequence[str]]) -> str:
     lines = [[" ".join(cell.split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        results.print("  ".join(map(str.ljust, line, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def print_summary(results: Results, run: Path) -> None:

@@ -146,7 +146,7 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score a run's trained model, or a recipe's starting model, on data.eval or in its environment."""
-    from burnish.cli.display import print_metrics, print_mistakes
+    from burnish.cli.display import print_metrics, show_mistakes
     from burnish.run import verbs
     from burnish.training.logs import json_line
 
@@ -160,7 +160,7 @@ def evaluate(
         results.print_json(json_line(evaluation.metrics))
     else:
         print_metrics(results, evaluation.metrics)
-        print_mistakes(results, evaluation.mistakes)
+        show_mistakes(evaluation.mistakes)
 
 
 @app.command()

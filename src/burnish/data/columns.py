@@ -223,7 +223,7 @@ class Columns:
         parts = [f'{role} = "{column}"' for role, column in self.named.items()]
         parts += [f"{role} = {json.dumps(columns, ensure_ascii=False)}" for role, columns in self.listed.items()]
         parts += [f"{role} = {template!r}" for role, template in self.templates.items()]
-        return ", ".join(parts)
+        return ", ".join(parts) or "no column in a role"
 
     def _tests_of_missing(self, needed_roles: Sequence[str]) -> dict[str, Callable[[Any], bool]]:
         """For each column that is read, what tells that a value is missing from it."""

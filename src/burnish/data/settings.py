@@ -23,6 +23,11 @@ _SHARE_KEYS_BY_MIX = {
 }
 
 
+def with_fields_as(template: str, text: str) -> str:
+    """A template with this text in each of its fields."""
+    return TEMPLATE_FIELD.sub(lambda match: match[0][0] if match["name"] is None else text, template)
+
+
 def template_fields(template: str) -> list[str]:
     return [match["name"] for match in TEMPLATE_FIELD.finditer(template) if match["name"] is not None]
 

@@ -53,7 +53,9 @@ def read_recipe(source: Source, overrides: Overrides = ()) -> Recipe:
     recipe = validate(_with_defaults(keys), Recipe)
 
     # A written key is forgiven if an override made it idle, as decode.strategy=greedy makes a temperature.
-    idle_as_written = _idle_without_overrides(written, recipe)
+    # A run's recipe spells out keys that nobody wrote, so another task forgives those of its own.
+    task = written["task"] if is_stored_recipe(source) else recipe.task
+    idle_as_written = _idle_without_overrides(written | {"task": task}, recipe)
     written_idle = [key for key in kept if any(within(key, idle) for idle in idle_as_written)]
     refuse_idle(recipe, [*overridden, *written_idle])
     # A recipe of an earlier format means the same today, and a run stores it with today's keys.
@@ -190,7 +192,7 @@ def _without_unset(keys: Keys) -> Keys:
 
 
 def _idle_without_overrides(written: Keys, recipe: Recipe) -> dict[str, str]:
-    keys = {"model.name": recipe.model.name} | written | {"task": recipe.task}
+    keys = {"model.name": recipe.model.name} | written
     try:
         as_written = validate(_with_defaults(keys), Recipe)
     except BurnishError:

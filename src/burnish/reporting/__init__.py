@@ -3,6 +3,6 @@
 `runs.py` reads the run folders, `summary.py` and `charts.py` work out what to show, and `page.py` fills the template.
 """
 
-from burnish.reporting.page import write_report
+from burnish.reporting.page import is_report, write_report
 
-__all__ = ["write_report"]
+__all__ = ["is_report", "write_report"]

@@ -20,6 +20,10 @@ _MAIN_METRICS = ("reward", "return", "loss", "kl", "entropy", "learning_rate", "
 _NOT_DRAWN = {"step", "seconds", "examples", "tokens", "skipped"}
 
 
+def is_report(path: Path) -> bool:
+    return path.is_file() and " · Burnish</title>".encode() in path.read_bytes()
+
+
 def write_report(folders: Sequence[Path], target: Path) -> None:
     """Writes one HTML page about the run folders, overlaid if there are several. It loads nothing and has no script."""
     if not folders:

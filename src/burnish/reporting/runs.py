@@ -48,7 +48,7 @@ class Run:
     last_samples: list[Record]
     """The samples of the last step that has any."""
     mistakes: Record
-    """The line of mistakes.jsonl for the exported step, or else the last. It is empty if there is none."""
+    """The line of report.mistakes.jsonl for the exported step, or else the last. It is empty if there is none."""
 
     def values(self, key: str) -> np.ndarray:
         return self.series[key].values if key in self.series else np.empty(0)

@@ -4,7 +4,6 @@ A reply is an episode of reward tuning with one sample, so it has the run's temp
 """
 
 import logging
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from itertools import dropwhile
 from typing import Protocol
 
 from burnish.data.conversation import THOUGHT, Conversation, Message, Remarks, message
-from burnish.data.settings import TEMPLATE_FIELD, template_fields
+from burnish.data.settings import template_fields, with_fields_as
 from burnish.data.table import Row, Tally
 from burnish.data.thoughts import split_thought
 from burnish.data.tokenizer import Ids
@@ -32,8 +31,6 @@ logger = logging.getLogger(__name__)
 
 _WHERE = "The conversation"
 _USUAL_NEW_TOKENS = 512
-# What may still turn out to be an empty thought, which is no part of the text.
-_UNSETTLED = re.compile(r"\s*(<think>)?\s*")
 
 
 class Screen(Protocol):
@@ -67,7 +64,7 @@ class Speaker:
 
     def reply(self, text: str, screen: Screen) -> bool:
         """Writes a reply on the screen, and says whether it ended by itself. A stopped one stays in the history."""
-        prompt = self._prompt(_filled(self.prompt_form, text))
+        prompt = self._prompt(with_fields_as(self.prompt_form, text))
         if self.environments is None:
             (prompt,), self.environments = self.player.with_environments([prompt], own_rows=range(1))
         stream = _Stream(self.player, screen)
@@ -113,8 +110,10 @@ def _as_history(turn: Message, is_last: bool = False) -> Message:
     return {key: value for key, value in turn.items() if key not in left_out} | {"content": answer}
 
 
-def _filled(form: str, text: str) -> str:
-    return TEMPLATE_FIELD.sub(lambda match: match[0][0] if match["name"] is None else text, form)
+def _may_be_empty_thought(text: str) -> bool:
+    """Decoding drops one, so its start must not be shown."""
+    squashed = "".join(text.split())
+    return "<think></think>".startswith(squashed) or "</think>".startswith(squashed)
 
 
 class _Stream:
@@ -129,7 +128,7 @@ class _Stream:
     def drew(self, turn: Ids) -> None:
         (text,) = self._player.prompting.texts_of([turn], self._player.decoder)
         settled = text.rstrip("\ufffd")  # A character may lie across several tokens.
-        self._show("" if _UNSETTLED.fullmatch(settled) else settled)
+        self._show("" if _may_be_empty_thought(settled) else settled)
 
     def tools_answered(self, answers: Sequence[Message]) -> None:
         self.shown = ""
@@ -138,6 +137,9 @@ class _Stream:
     def finish(self, episode: Episode) -> None:
         """Shows what was held back, or all of a reply that beam search gives at once."""
         with suppress(Stopped):
+            if not episode.text.startswith(self.shown.rstrip()) and not episode.turns[-1].get("tool_calls"):
+                self.shown = ""  # Later tokens have changed how the earlier ones are spelt.
+                self._screen.write("\n")
             self._show(episode.text)
 
     def _show(self, text: str) -> None:
@@ -167,8 +169,9 @@ def open_chat(source: Source, overrides: Overrides, compare: bool) -> tuple[Call
     def load() -> list[Speaker]:
         setup = inference.for_prediction
         data = setup.recipe.data
-        # A model that Burnish has not trained on plain prompts is asked as its makers meant.
-        if inference.trained is None and setup.pretrained.tokenizer.template is not None and "data.chat" not in given:
+        # A run says how it was asked. Any other model is asked as its makers meant, unless the recipe says otherwise.
+        is_open = inference.trained is None and "chat" not in recipe.data.model_fields_set
+        if is_open and setup.pretrained.tokenizer.template is not None:
             data = data.model_copy(update={"chat": True})
         prompting = Prompting(data, setup.pretrained)
         decode = setup.recipe.decode

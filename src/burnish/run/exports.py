@@ -82,7 +82,7 @@ def write_for_llama_cpp(setup: Setup, load_model: Callable[[], Model], folder: P
 
     _, model = _without_critic(setup.pretrained, load_model())
     write_gguf(folder / GGUF_FILE, conversion, vocabulary, model, dtype)
-    modelfile = modelfile_text(tokenizer, vocabulary.opening, chats, recipe.data.system, recipe.decode.stop, has_tools)
+    modelfile = modelfile_text(tokenizer, vocabulary.opening, chats, recipe.data, recipe.decode.stop, has_tools)
     (folder / MODELFILE).write_text(modelfile, encoding="utf-8", newline="")
     how_to_run = (
         f"{as_code(GGUF_FILE)} has the weights in {dtype}. Serve it with `llama-server -m {GGUF_FILE}`, or give it to "

@@ -167,6 +167,22 @@ class Run:
                 self.loop.run(updates)
         return self.loop.metrics or self.folder.log.last_metrics()
 
+    @hosts.on_first
+    def catch_up_trackers(self) -> None:
+        """For a run that has finished. A tracker that failed while it trained gets the lines that it lacks."""
+        names = self._request.keys["train.trackers"]
+        if not names:
+            return
+        try:
+            check_installed(names)
+        except BurnishError as error:
+            logger.warning("Nothing is sent to the run's trackers. %s", error)
+            return
+        manifest = self.folder.manifest()
+        tracking = Tracking(names, Description(**manifest["tracked"], settings=manifest["settings"]), self.folder.log)
+        with tracking.stretch(manifest["finished"]):
+            tracking.end("finished")
+
     def mark_as_owner(self) -> None:
         """For a caller that lets go of the folder between stretches of training. See `reclaimed`."""
         self._owner = hosts.gather(os.urandom(8).hex())[0]

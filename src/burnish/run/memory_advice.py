@@ -176,7 +176,7 @@ def advising_on_memory() -> Iterator[None]:
     except BurnishError:
         raise
     except (MemoryError, RuntimeError, ValueError) as error:
-        if not isinstance(error, MemoryError) and not _EXHAUSTED.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         if not runs:
             raise BurnishError(
@@ -188,6 +188,10 @@ def advising_on_memory() -> Iterator[None]:
             raise BurnishError(_after_running_out(workload)) from error
     finally:
         _fitted_runs.reset(token)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _EXHAUSTED.search(str(error)) is not None
 
 
 def _after_running_out(workload: Workload) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ _PLAIN_NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d+)*|\.\d+)([eE][+-]?\d+)?\s*")
 
 def write_table(path: Path, columns: Sequence[str], predicted: Iterable[tuple[Row, Mapping[str, Any]]]) -> None:
     """The whole table is held in memory, since a later row may bring another column."""
-    rows = [{name: row.values.get(name) for name in columns} | _cells_of(each, columns) for row, each in predicted]
+    pairs = list(predicted)
+    columns = list(dict.fromkeys([*columns, *(name for row, _ in pairs for name in row.values)]))
+    rows = [dict(row.values) | _cells_of(prediction, columns) for row, prediction in pairs]
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
     content = TABLE_FORMATS[path.suffix.lower()]({name: [row.get(name) for row in rows] for name in names})
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,12 +78,13 @@ def _as_parquet(cells: Cells) -> bytes:
 
 def _array_of(values: Sequence[Any]) -> pa.Array:
     """A column whose cells have no one type in Parquet, as the arguments of calls have not, becomes text."""
-    try:
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
         array = pa.array(values)
         pq.write_table(pa.table({"trial": array[:1]}), io.BytesIO())
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.array([None if value is None else _as_text(value) for value in values])
-    return array
+        # Arrow takes the type from the first cell, and so would cut a time of day to its date. NaN equals nothing.
+        if all(kept == value or value != value for kept, value in zip(array.to_pylist(), values, strict=True)):
+            return array
+    return pa.array([None if value is None else _as_text(value) for value in values])
 
 
 TABLE_FORMATS: dict[str, Callable[[Cells], bytes]] = {".csv": _as_csv, ".parquet": _as_parquet}

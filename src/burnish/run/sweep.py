@@ -9,23 +9,25 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
+from numbers import Real
+from os import PathLike
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from burnish.errors import BurnishError, HostLost, brief
 from burnish.mesh import hosts
-from burnish.recipe.keys import Keys
-from burnish.recipe.reading import Overrides, Source, as_keys, is_stored_recipe, read_with_inputs
+from burnish.recipe.keys import Keys, flatten
+from burnish.recipe.reading import Overrides, Source, as_keys, read_with_inputs
 from burnish.recipe.schema import Recipe
-from burnish.reporting import write_report
+from burnish.reporting import is_report, write_report
 from burnish.run.output_files import check_output_folder
 from burnish.run.verbs import train
 from burnish.tasks.table import kind_of
-from burnish.tasks.task import task_name
 from burnish.training.events import Callback
 from burnish.training.folder import REPORT, RunFolder
 from burnish.training.settings import CheckpointSettings
@@ -33,6 +35,7 @@ from burnish.training.state import Metrics
 
 logger = logging.getLogger(__name__)
 
+_SPELT_WHOLE = (str, Real, PathLike, list, tuple, Mapping, NoneType)
 _LONGEST_NAME = 100
 _NOT_IN_A_NAME = re.compile(r"[^a-z0-9_.,=+-]+")
 
@@ -85,7 +88,10 @@ def run_sweep(
     common = as_keys(overrides)
     grid = _grid(over)
     recipe = _first_valid(source, common, grid)
-    folder = _sweep_folder(recipe, source, common)
+    from_caller = flatten(source if isinstance(source, Mapping) else {}) | flatten(common)
+    if spent := [key for key, value in from_caller.items() if isinstance(value, Iterator)]:
+        raise BurnishError(f"{spent[0]} is an iterator, which only the first run could read. Give a list or a file.")
+    folder = _sweep_folder(recipe, is_named_by_caller="out" in from_caller)
 
     trials = []
     for number, keys in enumerate(grid, 1):
@@ -123,6 +129,8 @@ def _grid(over: Mapping[str, Sequence[Any]]) -> list[Keys]:
     for key, values in over.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise BurnishError(f"The values to try for {key} should be a list, but are {brief(values)}.")
+        if not all(isinstance(value, _SPELT_WHOLE) for value in values):
+            raise BurnishError(f"The values to try for {key} name the runs, so they must be as a recipe has them.")
     combinations = [dict(zip(over, values, strict=True)) for values in product(*over.values())]
     return list({_folder_name(keys): keys for keys in combinations}.values())
 
@@ -144,16 +152,17 @@ def _first_valid(source: Source, common: Keys, grid: Sequence[Keys]) -> Recipe:
     raise errors[0]
 
 
-def _sweep_folder(recipe: Recipe, source: Source, common: Keys) -> Path:
-    """Where `out` is a run's usual folder, or holds a run by the same recipe, the sweep lies beside it."""
-    folder = Path(recipe.out or ".")
-    is_a_runs = folder == Path.cwd() / "runs" / task_name(recipe.task) or is_stored_recipe(source)
-    if "out" not in common and (is_a_runs or RunFolder(folder).holds_run):
+def _sweep_folder(recipe: Recipe, is_named_by_caller: bool) -> Path:
+    """A recipe file's `out`, or the default one, is for a single run, so the sweep lies beside it."""
+    folder = Path(recipe.out or ".").absolute()
+    if not is_named_by_caller:
         folder = folder.with_name(f"{folder.name}-sweep")
     if RunFolder(folder).holds_run:
         raise BurnishError(
             f"{folder} holds a run, but a sweep needs a folder for several. Choose another with out=FOLDER."
         )
+    if (folder / REPORT).exists() and not is_report(folder / REPORT):
+        raise BurnishError(f"{folder / REPORT} is not Burnish's, and would be replaced. Choose another out=FOLDER.")
     return check_output_folder(folder, "out")
 
 
@@ -175,6 +184,12 @@ def _compared(trials: Sequence[Trial], recipe: Recipe, folder: Path) -> Sweep:
         goal = CheckpointSettings(best="reward" if any("reward" in result for result in results.values()) else "loss")
         metric = str(goal.metric)
         logger.warning("With nothing held out, the runs are ranked by their last update's %s. Set data.eval.", metric)
+
+    if len({repr(RunFolder(path).held_out()) for path in results}) > 1:
+        logger.warning(
+            "The runs have held out different rows, since data.eval_share draws them by the seed and the data. So "
+            "their scores are of different rows too. To compare on the same, set data.eval."
+        )
 
     scored = [replace(trial, score=results.get(trial.folder, {}).get(metric)) for trial in trials]
     best = None

@@ -35,7 +35,7 @@ from burnish.run import exports
 from burnish.run.base_model import base_of
 from burnish.run.lifecycle import Training
 from burnish.run.memory import Workload, memory_at_hand
-from burnish.run.memory_advice import fit_to_memory
+from burnish.run.memory_advice import fit_to_memory, is_out_of_memory
 from burnish.run.setup import Setup, set_up, sources_of, with_common_precision
 from burnish.tasks.task import Draw
 from burnish.training.balance import Balancing
@@ -166,7 +166,13 @@ class TaskJob:
     def preview(self, model: Model) -> Sequence[Sample]:
         if self._held_out is None or self.setup.task.preview is None:
             return []
-        return self.setup.task.preview(model, self._held_out)
+        try:
+            return self.setup.task.preview(model, self._held_out)
+        except Exception as error:  # The count of memory leaves it out, so that it cannot cost a run its place.
+            if not is_out_of_memory(error):
+                raise
+            logger.warning("There is too little memory to write texts for the report, so it will have none.")
+            return []
 
     def describe(self, folder: Path) -> None:
         write_description(self.setup.pretrained, folder)

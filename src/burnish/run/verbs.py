@@ -95,6 +95,7 @@ def train(
     with open_run(request, resume, overwrite, allow_code_change) as run:
         if run.has_finished:
             logger.info("The run in %s has already finished.", run.folder.path)
+            run.catch_up_trackers()
             return Result(run.folder.path, run.folder.log.last_metrics())
         run.start(callbacks)
         return Result(run.folder.path, run.train())

@@ -1,7 +1,7 @@
 """Generates the completions of prompts, for prediction and for evaluation. Every task that writes text uses it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from burnish.tasks.task import Prediction, Predictor
 from burnish.training.state import Sample
 
 _PROMPTS_PREVIEWED = 4
+_TOKENS_PREVIEWED = 64
 _RECORDS_SURVEYED = 64
 
 
@@ -89,12 +90,14 @@ class Completer:
 
     def preview(self, prompt_of: Callable[[Record], Ids], model: Model, dataset: Dataset) -> list[Sample]:
         """What the model writes for the first few records, for the report. It is empty if there is no room to write."""
-        if self.prompting.room_beside(self.decoder.max_new_tokens) < 1:
+        new_tokens = min(self.decoder.max_new_tokens, _TOKENS_PREVIEWED)
+        if self.prompting.counted_length(1, new_tokens) > self.prompting.max_length:
             return []
+        briefly = replace(self, decoder=replace(self.decoder, max_new_tokens=new_tokens))
         records = next(iter(dataset.batches(_RECORDS_SURVEYED)))
         distinct = {tuple(prompt.tolist()): prompt for prompt in map(prompt_of, records)}
         prompts = list(distinct.values())[: min(_PROMPTS_PREVIEWED, self.settings.eval.batch_size)]
-        completions = self.complete(model, prompts, start=0)
+        completions = briefly.complete(model, prompts, start=0)
         return [
             {"prompt": self.prompting.tokenizer.spell(prompt), "completion": completion.text}
             for prompt, completion in zip(prompts, completions, strict=True)

@@ -66,7 +66,7 @@ class ClassificationReader:
             self._separator,
             self._unlabelled.marks,
             *self.texts.cache_key,
-            "text",
+            "text",  # A cache whose records lack this field must not be taken.
         ]
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:

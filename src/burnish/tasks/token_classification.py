@@ -67,6 +67,7 @@ class TagReader:
 
     @property
     def cache_key(self) -> Any:
+        # A cache whose records lack the field "words" must not be taken.
         return [self.labels.cache_key, self._unlabelled.marks, "words"]
 
     def encode(self, rows: Sequence[Row], columns: Columns, tally: Tally) -> list[Record]:
@@ -204,8 +205,14 @@ def _count_mistakes(
 ) -> None:
     """`sides` are the true and the predicted tags. An entity with other bounds is one that is missed and one extra."""
     true, predicted = ({(first, last): kind for kind, first, last in entities(tags, bare)} for tags in sides)
+
+    def labels_at(span: tuple[int, int], side: dict[tuple[int, int], str]) -> list[str]:
+        if span not in side:
+            return []
+        return [side[span] or "entity"]  # Bare tags name no kind.
+
     for span in sorted({*true, *predicted}):
-        mistakes.add(*([side[span] or "entity"] if span in side else [] for side in (true, predicted)))
+        mistakes.add(labels_at(span, true), labels_at(span, predicted))
     if true == predicted:
         return
     all_words = json.loads(record["words"])

@@ -1,4 +1,4 @@
-"""A run's logs: metrics.jsonl, samples.jsonl, mistakes.jsonl, the preview and the TensorBoard files.
+"""A run's logs: metrics.jsonl, samples.jsonl, report.mistakes.jsonl, the preview and the TensorBoard files.
 
 They are written at every logged step, and so run ahead of the checkpoints. A resumed run cuts them back to its
 checkpoint, so that each step is in them once.

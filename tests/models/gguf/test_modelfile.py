@@ -3,13 +3,15 @@
 import pytest
 
 from burnish.data.chat_template import ChatTemplate
+from burnish.data.settings import DataSettings
 from burnish.models.gguf.modelfile import Frames, frames_of, modelfile_text
 from tests import tiny
 from tests.models.gguf.tiny_models import usual_tokenizer
 
 
-def modelfile(chats=True, system=None, stop_texts=(), has_tools=False):
-    return modelfile_text(usual_tokenizer(), "<s>", chats, system, stop_texts, has_tools)
+def modelfile(chats=True, system=None, stop_texts=(), has_tools=False, **templates):
+    data = DataSettings(system=system, templates=templates)
+    return modelfile_text(usual_tokenizer(), "<s>", chats, data, stop_texts, has_tools)
 
 
 def frames_in(source):
@@ -73,3 +75,11 @@ def test_quotes_braces_and_unprintable_characters_of_a_template_are_constants():
 )
 def test_a_chat_template_that_does_more_than_frame_each_turn_has_no_counterpart(content):
     assert frames_in(tiny.CHAT_TEMPLATE.replace("{{ message.content }}", content)) is None
+
+
+def test_a_prompts_form_is_in_the_template_or_is_named_as_missing(caplog):
+    assert r'''"""{{ "Q: " }}{{ .Prompt }}{{ "\nA:" }}"""''' in modelfile(chats=False, prompt="Q: {question}\nA:")
+    assert caplog.text == ""
+    assert modelfile(prompt="Q: {question}") == modelfile()
+    assert modelfile(chats=False, prompt="{one}: {other}") == modelfile(chats=False)
+    assert caplog.text.count("lacks data.templates.prompt") == 2

@@ -99,6 +99,16 @@ def test_a_recipe_sends_its_settings_and_its_log_and_only_training_needs_the_tra
     assert library.given("finish", "exit_code") == [0]
 
 
+@pytest.mark.slow
+def test_a_tracker_that_failed_gets_the_log_when_the_finished_run_is_resumed(library, tmp_path, out):
+    library.misbehave("init", "raise ConnectionError")
+    burnish.train(text_recipe(tmp_path) | {"train.steps": 2, "train.trackers": "wandb"})
+    assert library.steps == []
+    library.misbehave(None, "pass")
+    burnish.train(out, resume=True)
+    assert (library.steps, library.given("finish", "exit_code")) == ([1, 2], [0])
+
+
 @pytest.mark.parametrize(
     ("action", "raised", "exit_code"),
     [(sigterm, KeyboardInterrupt, 255), (ctrl_c, KeyboardInterrupt, 255), (mistake, ZeroDivisionError, 1)],

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from burnish.data.chat_template import ChatTemplate
 from burnish.data.conversation import Conversation, message
+from burnish.data.settings import DataSettings, template_fields, with_fields_as
 from burnish.data.tokenizer import Tokenizer
 from burnish.errors import BurnishError, brief
 from burnish.models.gguf.writer import GGUF_FILE
@@ -63,13 +64,18 @@ class Frames:
 
 
 def modelfile_text(
-    tokenizer: Tokenizer, opening: str, chats: bool, system: str | None, stop_texts: Sequence[str], has_tools: bool
+    tokenizer: Tokenizer, opening: str, chats: bool, data: DataSettings, stop_texts: Sequence[str], has_tools: bool
 ) -> str:
     """`opening` is the token that Ollama puts before a prompt by itself."""
     lines = [f"FROM ./{GGUF_FILE}"]
+    form = data.templates.get("prompt", "{prompt}")
+    if with_fields_as(form, _MARK) != _MARK and (chats or len(set(template_fields(form))) > 1):
+        logger.warning("The %s lacks data.templates.prompt, so write each prompt in that form yourself.", MODELFILE)
+        form = "{prompt}"
     if not chats:
         # Without this, Ollama would take a chat template that the model was not trained with.
-        lines += _instruction("TEMPLATE", "{{ .Prompt }}")
+        fixed_texts = with_fields_as(form, _MARK).split(_MARK)
+        lines += _instruction("TEMPLATE", "{{ .Prompt }}".join(map(_go_text, fixed_texts)))
     elif not has_tools and (frames := frames_of(tokenizer.template, opening)):
         lines += _instruction("TEMPLATE", frames.go_template())
     else:
@@ -79,8 +85,8 @@ def modelfile_text(
             MODELFILE,
             GGUF_FILE,
         )
-    if system is not None:
-        lines += _instruction("SYSTEM", system)
+    if data.system is not None:
+        lines += _instruction("SYSTEM", data.system)
     end_tokens = [str(tokenizer.backend.id_to_token(end_id)) for end_id in tokenizer.end_ids]
     for text in dict.fromkeys([*end_tokens, *stop_texts]):
         lines += _instruction("PARAMETER stop", text)
