@@ -206,3 +206,12 @@ def test_completions_that_share_their_prompt_get_the_states_that_they_have_alone
             np.concatenate([own[each.per_token["weights"] > 0] for own, each in zip(states, examples, strict=True)])
         )
     np.testing.assert_allclose(*found, atol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [1000, 2048])
+def test_examples_longer_than_was_planned_are_all_placed(budget):
+    buckets = LengthBuckets.fit(longest=390, examples=28, budget=budget, width=390)
+    for length in range(391, 2500, 31):
+        examples = [Example(np.zeros(length, np.int32))] * 9
+        planned = plan([example.size for example in examples], buckets.holding(examples))
+        assert sum(len(placements) for _, placements in planned) == 9

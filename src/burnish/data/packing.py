@@ -194,11 +194,12 @@ class LengthBuckets:
     def holding(self, examples: Sequence[Example]) -> "LengthBuckets":
         """With a wider shape if one is needed, for examples whose lengths could not be known beforehand."""
         longest = max((max(example.size) for example in examples), default=0)
-        if any(shape.width >= longest for shape in self.shapes):
+        # A small shape may be wide, but only a full one can take an example among many.
+        if any(shape.width >= longest and shape.size >= self.budget for shape in self.shapes):
             return self
         width = _MIN_WIDTH * power_of_two(_ceil_div(longest, _MIN_WIDTH))
         shards = ways("batch")
-        rows = shards * max(1, self.budget // (shards * width))
+        rows = shards * _ceil_div(self.budget, shards * width)
         return replace(self, shapes=(*self.shapes, Shape(rows, width)))
 
     def doubled(self) -> "LengthBuckets":
