@@ -1,12 +1,17 @@
+import json
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from burnish.recipe.reading import read_recipe
+from burnish.rl.toolbox import Toolbox
 from tests.mesh.jobs import logged
+from tests.training.runs import read_rows
 
 PLACES = Path(__file__).parents[1] / "examples" / "places.py"
 STATES = {"NV": (39, -117), "TX": (31, -99), "ME": (45, -69)}
@@ -48,6 +53,16 @@ def test_a_task_a_reward_and_an_optimizer_come_from_outside(tiny_hub, tmp_path, 
 def test_examples_import_public_names_only(script):
     imported = re.findall(r"(?m)^\s*(?:from|import) (burnish[\w.]*)", script.read_text())
     assert set(imported) <= {"burnish", "burnish.data", "burnish.learner", "burnish.losses", "burnish.nn"}
+
+
+@pytest.mark.parametrize("script", ["calculator/problems.py", "guessing/games.py"])
+def test_the_lessons_show_the_schema_that_tuning_will(script, tmp_path, monkeypatch):
+    script = PLACES.parent / script
+    monkeypatch.chdir(tmp_path)
+    subprocess.run([sys.executable, "-B", script], check=True)
+    assert read_recipe(script.with_name("teach.toml")).data.train.endswith("lessons.jsonl")
+    schemas = Toolbox(read_recipe(script.with_name("tune.toml")).env).schemas
+    assert json.dumps(read_rows(tmp_path / "lessons.jsonl")[0]["tools"]) == json.dumps(schemas)
 
 
 @pytest.mark.hub

@@ -5,7 +5,7 @@ class Game:
     def reset(self, secret: int, **row: object) -> str:
         self._secret = secret
         self._is_found = False
-        return "Find my number, from 1 to 7."
+        return "Find my number, from 1 to 3."
 
     def guess(self, number: int) -> str:
         """Says whether the secret number is higher or lower."""

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from game import Game
 
-NUMBERS = range(1, 8)
-GUESSES = 3
+NUMBERS = range(1, 4)
+GUESSES = 2
 # The schema that Burnish makes of the method. A lesson shows the model the same prompt as it will have later.
 PARAMETERS = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
 FUNCTION = {"name": "guess", "description": Game.guess.__doc__, "parameters": PARAMETERS}
