@@ -13,6 +13,7 @@ import pytest
 
 import burnish
 from burnish.run import verbs
+from burnish.training.state import Evaluation
 
 AWKWARD = "\x1b[31m \x9b2J \r \u202e café ⟦中⟧ 🙂"
 OBEYED = set("\x1b\x9b\r\u202e")
@@ -27,7 +28,7 @@ def test_control_characters_are_escaped_in_errors_notices_and_results(command, m
         raise OSError(AWKWARD)
 
     monkeypatch.setattr(verbs, "plan", plan)
-    monkeypatch.setattr(verbs, "evaluate", evaluate)
+    monkeypatch.setattr(verbs, "whole_evaluation", evaluate)
     planned = command("plan")
     for shown in (planned.out, planned.err, command("evaluate").err, str(burnish.BurnishError(AWKWARD))):
         assert r"\x1b[31m" in shown and "café ⟦中⟧ 🙂" in shown
@@ -58,9 +59,9 @@ def test_what_other_code_writes_goes_to_standard_error(capfd, monkeypatch):
     def evaluate(*_):
         sys.stdout.write("from Python\n")
         os.write(1, b"[Gloo] Rank 0\n")
-        return {"loss": 1.0}
+        return Evaluation({"loss": 1.0})
 
-    monkeypatch.setattr(verbs, "evaluate", evaluate)
+    monkeypatch.setattr(verbs, "whole_evaluation", evaluate)
     for name in ("handlers", "propagate"):
         monkeypatch.setattr(logging.getLogger("burnish"), name, getattr(logging.getLogger("burnish"), name))
     with pytest.raises(SystemExit):

@@ -173,7 +173,7 @@ def test_keys_of_text_are_refused(setting):
         read_recipe(RECIPE, [setting])
 
 
-@pytest.mark.parametrize("setting", ["env.name=a", "agent.network=a:b", "train.env_steps=2", "eval.episodes=2"])
+@pytest.mark.parametrize("setting", ["agent.network=a:b", "train.env_steps=2", "eval.episodes=2"])
 def test_its_keys_are_refused_elsewhere(setting):
     with pytest.raises(BurnishError, match="the task reward-tuning does not use it"):
         read_recipe({"task": "reward-tuning", "model.name": "a"}, [setting])

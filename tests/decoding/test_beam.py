@@ -1,5 +1,7 @@
 """Beam search, against Transformers and on a model whose probabilities are known."""
 
+from types import SimpleNamespace
+
 import equinox as eqx
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from burnish.models.loading import open_pretrained
 from burnish.weights import with_weights
 from tests import tiny
 from tests.models.outputs import load_in_transformers
+
+TOKENIZER = SimpleNamespace(end_ids=ENDS, spell=str)
 
 # So few words that end tokens come often, and with them the rules for finishing and stopping.
 WORDS, ENDS = 14, (0, 3)
@@ -43,7 +47,7 @@ def decode(decoder, model, prompts, samples=1, **options):
 def test_the_output_is_that_of_transformers(kind, beams, penalty, tmp_path):
     torch = pytest.importorskip("torch")
     settings = DecodeSettings(strategy="beam", beams=beams, length_penalty=penalty, max_new_tokens=10)
-    ours = decode(Decoder.of(settings, ENDS), written(kind, tmp_path), PROMPTS, capacity=16)
+    ours = decode(Decoder.of(settings, TOKENIZER), written(kind, tmp_path), PROMPTS, capacity=16)
     theirs = load_in_transformers(tmp_path, "generation")
     options = {"num_beams": beams, "length_penalty": penalty, "max_new_tokens": 10, "eos_token_id": list(ENDS)}
     for prompt, completion, log_probs, ended in zip(PROMPTS, ours.completions(), *ours[2:], strict=True):
@@ -69,14 +73,14 @@ def test_a_least_length_and_a_ban_on_repeats_give_the_output_of_transformers(kin
     model = written(kind, tmp_path)
     free = DecodeSettings(strategy="beam" if beams > 1 else "greedy", beams=beams, max_new_tokens=10)
     keys = {"min_new_tokens": 4, "no_repeat_ngram_size": size}
-    ours = decode(Decoder.of(free.model_copy(update=keys), ENDS), model, PROMPTS, capacity=16)
+    ours = decode(Decoder.of(free.model_copy(update=keys), TOKENIZER), model, PROMPTS, capacity=16)
     theirs = load_in_transformers(tmp_path, "generation")
     for prompt, completion in zip(PROMPTS, ours.completions(), strict=True):
         ids = torch.tensor([prompt.tolist()])
         options = {"num_beams": beams, "max_new_tokens": 10, "eos_token_id": list(ENDS)}
         expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), **options, **keys)
         assert completion.tolist() == expected[0, 1 if kind == "t5" else len(prompt) :].tolist()
-    assert not np.array_equal(ours.ids, decode(Decoder.of(free, ENDS), model, PROMPTS, capacity=16).ids)
+    assert not np.array_equal(ours.ids, decode(Decoder.of(free, TOKENIZER), model, PROMPTS, capacity=16).ids)
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +125,15 @@ def test_the_search_stops_once_every_real_prompt_is_settled(chain, monkeypatch):
     ("strategy", "read"),
     [
         ("greedy", {"min_new_tokens", "no_repeat_ngram_size"}),
-        ("sample", {"temperature", "top_k", "top_p"}),
+        ("sample", {"temperature", "top_k", "top_p", "min_p"}),
         ("beam", {"beams", "length_penalty", "min_new_tokens", "no_repeat_ngram_size"}),
     ],
 )
 def test_the_keys_of_other_strategies_are_idle(strategy, read):
     idle = DecodeSettings(strategy=strategy).idle_keys()
-    assert set(DecodeSettings.model_fields) - set(idle) == read | {"strategy", "max_new_tokens"}
+    assert set(DecodeSettings.model_fields) - set(idle) == read | {
+        "strategy",
+        "max_new_tokens",
+        "stop",
+        "repetition_penalty",
+    }

@@ -95,7 +95,7 @@ def test_greedy_rows_can_be_decoded_beside_samples(model):
 def test_a_row_ends_at_the_first_of_any_end_token_and_counts_it(model):
     generation = SAMPLER(always(model, {1: 1, 7: 1, 5: 12, 9: 12}), PROMPTS, keys(4, 8))
     assert {ids[-1] for ids in completions(generation)} == {1, 7, 5, 9}
-    for ids, length, log_probs, ended in zip(*generation, strict=True):
+    for ids, length, log_probs, ended, _ in zip(*generation, strict=True):
         assert set(ids[: length - 1]) <= {5, 9}
         assert ended == (ids[length - 1] in (1, 7)) and (ended or length == 16)
         assert (log_probs[:length] < 0).all() and not log_probs[length:].any() and not ids[length:].any()

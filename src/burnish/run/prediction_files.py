@@ -9,9 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from burnish.data.table import Row, Unreadable
 from burnish.disk import replacing
 
@@ -71,13 +68,20 @@ def _inert(text: str) -> str:
 
 
 def _as_parquet(cells: Cells) -> bytes:
+    # Its import starts a thread, which must not come before training has set up malloc.
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     file = io.BytesIO()
     pq.write_table(pa.table({_as_text(name): _array_of(values) for name, values in cells.items()}), file)
     return file.getvalue()
 
 
-def _array_of(values: Sequence[Any]) -> pa.Array:
+def _array_of(values: Sequence[Any]) -> Any:
     """A column whose cells have no one type in Parquet, as the arguments of calls have not, becomes text."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     with suppress(pa.ArrowException, OverflowError, UnicodeError):
         array = pa.array(values)
         pq.write_table(pa.table({"trial": array[:1]}), io.BytesIO())
