@@ -15,10 +15,9 @@ from burnish.weights import with_weights
 from tests import tiny
 from tests.models.outputs import load_in_transformers
 
-TOKENIZER = SimpleNamespace(end_ids=ENDS, spell=str)
-
 # So few words that end tokens come often, and with them the rules for finishing and stopping.
 WORDS, ENDS = 14, (0, 3)
+TOKENIZER = SimpleNamespace(end_ids=ENDS, spell=str)
 CONFIGS = {"gpt2": tiny.GPT2, "llama": tiny.LLAMA, "t5": tiny.T5 | {"tie_word_embeddings": False}}
 PROMPTS = [np.random.default_rng(at).integers(0, WORDS, 1 + at % 8) for at in range(14)]
 slow = pytest.mark.slow
