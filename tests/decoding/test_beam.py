@@ -49,7 +49,9 @@ def test_the_output_is_that_of_transformers(kind, beams, penalty, tmp_path):
     ours = decode(Decoder.of(settings, TOKENIZER), written(kind, tmp_path), PROMPTS, capacity=16)
     theirs = load_in_transformers(tmp_path, "generation")
     options = {"num_beams": beams, "length_penalty": penalty, "max_new_tokens": 10, "eos_token_id": list(ENDS)}
-    for prompt, completion, log_probs, ended in zip(PROMPTS, ours.completions(), *ours[2:], strict=True):
+    for prompt, completion, log_probs, ended in zip(
+        PROMPTS, ours.completions(), ours.log_probs, ours.ended, strict=True
+    ):
         ids = torch.tensor([prompt.tolist()])
         expected = theirs.generate(
             ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_scores=True, **options
