@@ -131,11 +131,10 @@ class Columns:
         kept = {role: column for role, column in {**self.named, **named}.items() if column is not None}
         return replace(self, named=kept)
 
-    def with_synonym_of(self, role: str) -> "Columns":
-        """Seeks an optional role by its synonyms, which `bind` does not try once a form is filled without them."""
-        if role in self or role in self.declined:
-            return self
-        found = by_name([role], self.unused, synonyms=True)
+    def with_synonyms_of(self, *roles: str) -> "Columns":
+        """Seeks optional roles by their synonyms, which `bind` does not try once a form is filled without them."""
+        wanted = [role for role in roles if role not in self.declined]
+        found = by_name(wanted, self.unused, synonyms=True)
         return self.with_roles(**{role: names[0] for role, names in found.items()})
 
     def with_advice(self, advice: Mapping[str, str | None]) -> "Columns":

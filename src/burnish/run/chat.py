@@ -170,8 +170,8 @@ def open_chat(source: Source, overrides: Overrides, compare: bool) -> tuple[Call
         setup = inference.for_prediction
         data = setup.recipe.data
         # A run says how it was asked. Any other model is asked as its makers meant, unless the recipe says otherwise.
-        is_open = inference.trained is None and "chat" not in recipe.data.model_fields_set
-        if is_open and setup.pretrained.tokenizer.template is not None:
+        chat_is_unstated = inference.trained is None and "chat" not in recipe.data.model_fields_set
+        if chat_is_unstated and setup.pretrained.tokenizer.template is not None:
             data = data.model_copy(update={"chat": True})
         prompting = Prompting(data, setup.pretrained)
         decode = setup.recipe.decode

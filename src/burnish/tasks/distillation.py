@@ -344,8 +344,8 @@ def _build(settings: TaskSettings, pretrained: Pretrained) -> Task:
 
 
 def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained) -> Columns:
-    if "prompt" in columns:
-        columns = columns.with_synonym_of("completion")
+    if "prompt" in columns and "completion" not in columns:
+        columns = columns.with_synonyms_of("completion")
     return with_verdicts(interpret_prompts(columns, settings, pretrained))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from burnish.data.column_names import INPUT, by_name
+from burnish.data.column_names import INPUT
 from burnish.data.columns import KEEP, WEIGHT, Columns, Form
 from burnish.data.conversation import Answer, Prompt, Remarks, weight_of
 from burnish.data.dataset import Dataset, Record, keep_long_row
@@ -303,9 +303,7 @@ def _of_pairs(settings: TaskSettings, pretrained: Pretrained) -> Task:
 def _interpret(columns: Columns, settings: TaskSettings, pretrained: Pretrained) -> Columns:
     # A pair may do without a prompt, so the form was filled before synonyms such as "question" were tried.
     if "prompt" not in columns and "messages" not in columns:
-        wanted = [role for role in ("prompt", INPUT, "messages") if role not in columns.declined]
-        found = by_name(wanted, columns.unused, synonyms=True)
-        columns = columns.with_roles(**{role: names[0] for role, names in found.items()})
+        columns = columns.with_synonyms_of("prompt", INPUT, "messages")
     if settings.preference.entry.generates:
         return interpret_prompts(columns, settings, pretrained)
     # A reward model reads any conversation as lines of text.

@@ -49,8 +49,8 @@ def beside_environment(columns: Columns, with_references: bool) -> Columns:
             f'{columns.table.name} has only a "text", which may be the prompt or a secret of the environment. For '
             'the first, give it in a column named "prompt". For the second, set data.columns.prompt=[].'
         )
-    if with_references:
-        columns = columns.with_synonym_of("completion")
+    if with_references and "completion" not in columns:
+        columns = columns.with_synonyms_of("completion")
     return replace(columns.with_advice(dict.fromkeys(columns.unused)), unused_go_to="the environment and rewards")
 
 
