@@ -1,6 +1,8 @@
-"""Names that a package imports only when they are first used."""
+"""Shorter waits for imports: names that a package imports when they are first used, and no collecting meanwhile."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -19,3 +21,14 @@ def on_first_use(
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find, lambda: sorted([*home_of, *modules])
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For a large import. Its objects live as long as the process, so searching them for garbage only takes time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -15,6 +15,7 @@ import typer
 import burnish
 from burnish.cli.exiting import Command
 from burnish.cli.terminal import claim_output, notify
+from burnish.lazy import without_collecting
 from burnish.training.allocator import use_one_arena
 
 app = typer.Typer(
@@ -207,7 +208,8 @@ def chat(
     compare: Annotated[bool, typer.Option("--compare", help="Show the starting model's reply too.")] = False,
 ) -> None:
     """Talk to a model. Each line, typed or piped, is a turn."""
-    from burnish.cli.chat import run_chat
+    with without_collecting():
+        from burnish.cli.chat import run_chat
 
     source, overrides = _recipe_and_overrides(words)
     run_chat(claim_output(), source, overrides, compare)

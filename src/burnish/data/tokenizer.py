@@ -273,9 +273,14 @@ class Tokenizer:
         Many tokenizers put a space before a text, and strip it when they decode. That would change a completion.
         """
         description = json.loads(self.backend.to_str())
-        for stage in ("normalizer", "pre_tokenizer", "decoder"):
-            description[stage] = _without_leading_space(description[stage])
-        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        stages = ["normalizer", "pre_tokenizer"]
+        decoder = description["decoder"]
+        if decoder and decoder["type"] != "ByteLevel":  # That one has the option, and ignores it.
+            stages.append("decoder")
+        rewritten = description | {stage: _without_leading_space(description[stage]) for stage in stages}
+        if rewritten == description:  # Building another takes a large part of a second.
+            return self.backend
+        backend = tokenizers.Tokenizer.from_str(json.dumps(rewritten))
         backend.encode_special_tokens = self.backend.encode_special_tokens
         return backend
 
