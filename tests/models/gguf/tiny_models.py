@@ -1,6 +1,7 @@
 """A tiny model of each family that GGUF is offered for, and a tiny tokenizer of each kind."""
 
 import os
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -112,10 +113,16 @@ def byte_level(*splitters, ignore_merges=False, normalizer=None):
 def sentencepiece(prefix, every_merge=True, byte_fallback=True):
     """As Transformers converts one: each way to join two pieces into a third is a merge, in the order of the third."""
     learner = tokenizers.Tokenizer(models.BPE())
-    trainer = trainers.BpeTrainer(vocab_size=400, limit_alphabet=60, max_token_length=6, show_progress=False)
-    learner.train_from_iterator([text.replace(" ", "▁") for text in _TEXTS], trainer)
+    texts = [text.replace(" ", "▁") for text in _TEXTS]
+    # Left to choose the alphabet, the trainer breaks ties at random.
+    alphabet = [letter for letter, _ in Counter("".join(texts)).most_common(60)]
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=alphabet, limit_alphabet=len(alphabet), max_token_length=6, show_progress=False
+    )
+    learner.train_from_iterator(texts, trainer)
     learnt = sorted(learner.get_vocab(), key=learner.token_to_id)
-    pieces = [piece for piece in learnt if "\x00" not in piece and "<" not in piece]
+    # llama.cpp would join "<" and a piece such as "0x41>" into the token of that byte.
+    pieces = [piece for piece in learnt if not set(piece) & set("\x00<>")]
     merges = []
     for piece in pieces:
         splits = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece))]

@@ -225,6 +225,8 @@ def test_a_tracker_that_is_not_installed_is_refused_before_a_run_is_replaced(out
     before = snapshot(out)
     (tmp_path / "wandb").mkdir()  # What the library leaves behind is not the library.
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for library in ("wandb", "mlflow"):  # Another test may have imported it.
+        monkeypatch.delitem(sys.modules, library, raising=False)
     with pytest.raises(BurnishError, match=r'pip install "burnish\[wandb,mlflow\]"'):
         trainer(out, ["wandb", "mlflow"], overwrite=True)
     assert snapshot(out) == before
