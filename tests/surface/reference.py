@@ -59,7 +59,8 @@ def _meaning(key: str, field: FieldInfo) -> str:
     assert field.description, f"{key} has no docstring."
     words = ", ".join(f"`{each}`" for each in choices(field.annotation))
     text = " ".join(field.description.split()).replace("|", "\\|").replace("*", "\\*")
-    return text + (f" One of {words}." if words else "")
+    takes_a_table = any(get_origin(kind) is dict for kind in get_args(field.annotation))
+    return text + (f" One of {words}." if words and not takes_a_table else "")
 
 
 def _default(field: FieldInfo) -> str:

@@ -27,7 +27,7 @@ def recipe(tmp_path):
 )
 def test_the_divergence_falls(recipe, keys):
     run = Run(on_own_rows(recipe) | {"teacher": keys, "train.steps": 40, "optimizer.learning_rate": 2e-2})
-    before, after = run.series("eval/kl")
+    before, *_, after = run.series("eval/kl")
     assert after < 0.8 * before
     assert burnish.evaluate(run.folder, {"eval.batch_size": 4})["kl"] == pytest.approx(after, rel=1e-5)
     assert bool(run.series("completion_length")) == bool(keys)
@@ -87,7 +87,7 @@ def test_an_encoder_decoder_with_lora_learns_from_a_quantised_teacher(recipe, tm
     student, teacher = (tiny.write_t5(tmp_path / f"t5-{seed}", seed) for seed in (0, 1))
     keys = {"model": {"name": student, "storage": "int8"}, "teacher": {"name": teacher, "sampled_share": 0.5}}
     keys |= {"lora.rank": 4, "train.steps": 30, "optimizer.learning_rate": 2e-2}
-    before, after = Run(on_own_rows(recipe) | keys).series("eval/kl")
+    before, *_, after = Run(on_own_rows(recipe) | keys).series("eval/kl")
     assert after < 0.9 * before
 
 

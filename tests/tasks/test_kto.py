@@ -20,7 +20,7 @@ def recipe(tmp_path):
 
 
 def test_good_completions_gain_and_bad_ones_lose_on_held_out_rows(recipe):
-    held_out = {"data.eval": thumbs(range(40, 51))}
+    held_out = {"data.eval": thumbs(range(40, 51)), "train.eval_every": 20}
     run = Run(recipe | held_out | {"train.steps": 20, "optimizer.learning_rate": 1e-2, "eval.at_start": True})
     assert run.series("eval/accuracy") == [0.5, 1.0] and run.series("eval/loss")[0] == 0.5
     assert run.lines[-1]["eval/chosen_reward"] > 0 > run.lines[-1]["eval/rejected_reward"]

@@ -34,7 +34,8 @@ def test_the_loss_covers_only_a_rows_own_choices(recipe, chooser):
     accuracy = np.mean([each["choice"] == row["label"] for each, row in zip(predictions, ROWS, strict=True)])
     for size in (8, 2):
         scores = burnish.evaluate(recipe, {"data.eval": ROWS, "eval.batch_size": size})
-        assert scores == pytest.approx({"accuracy": accuracy, "loss": plain.mean(), "examples": 3}, rel=1e-5)
+        expected = {"accuracy": accuracy, "loss": plain.mean(), "examples": 3, "commonest/accuracy": 1 / 3}
+        assert scores == pytest.approx(expected, rel=1e-5)
     rows = [row | {"trust": at + 1} for at, row in enumerate(ROWS)]
     setup = opened(TASK, chooser, rows, loss__label_smoothing=0.3, data__columns={"weight": "trust"})
     smoothed = 0.7 * plain - 0.3 * np.array([each.mean() for each in logs])

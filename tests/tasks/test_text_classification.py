@@ -51,7 +51,8 @@ def test_every_row_counts_once_for_any_batch_size(run, size):
     scores = burnish.evaluate(run, {"data.eval": rows, "eval.batch_size": size})
     predictions = burnish.predict(run, input=ROWS + ROWS[:2]) if size == 8 else None
     loss = scores.pop("loss")
-    assert scores == pytest.approx({"accuracy": 0.8, "f1": (4 / 5 + 1 + 2 / 3) / 3, "examples": 10})
+    commonest = {"commonest/accuracy": 0.4, "commonest/f1": (4 / 7 + 0 + 0) / 3}
+    assert scores == pytest.approx({"accuracy": 0.8, "f1": (4 / 5 + 1 + 2 / 3) / 3, "examples": 10} | commonest)
     if predictions:
         losses = [-math.log(each["scores"][row["label"]]) for each, row in zip(predictions, rows, strict=True)]
         assert loss == pytest.approx(np.mean(losses), rel=1e-5)

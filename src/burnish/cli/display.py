@@ -14,6 +14,8 @@ from rich.console import Console
 
 from burnish.cli.terminal import Results, notify
 from burnish.metrics.mistakes import TITLES, Mistakes, cell_text
+from burnish.reporting.runs import read_runs
+from burnish.reporting.verdict import verdict_on
 from burnish.run.sweep import Sweep, describe, spelt
 from burnish.training.events import Callback, Event
 from burnish.training.files import MODEL_FOLDER, REPORT
@@ -156,6 +158,8 @@ def print_summary(results: Results, run: Path) -> None:
     if printed_keys:  # The log may have been deleted since the run finished.
         print_metrics(results, {key: metrics[key] for key in printed_keys})
     print_result_paths(results, run)
+    if verdict := verdict_on(read_runs([run])[0]):
+        notify(verdict)  # Scripts read standard output.
 
 
 def print_result_paths(results: Results, run: Path) -> None:

@@ -105,6 +105,16 @@ class Dataset:
         numbers = np.concatenate([part.column(name).to_numpy() for part in self.parts])
         return numbers if self.chosen is None else numbers[self.chosen]
 
+    def concatenated(self, name: str) -> np.ndarray:
+        """The arrays of whole numbers that the records have under that name, as one."""
+        columns = [part.column(name) for part in self.parts if len(part)]
+        numbers = np.concatenate([column.flatten().to_numpy(zero_copy_only=False) for column in columns]).astype(int)
+        if self.chosen is None:
+            return numbers
+        lengths = np.concatenate([np.diff(column.offsets.to_numpy()) for column in columns])
+        is_chosen = np.isin(np.arange(len(lengths)), self.chosen)
+        return numbers[np.repeat(is_chosen, lengths)]
+
     def split(self, share: float, seed: int, most: int | None) -> tuple["Dataset", "Dataset"]:
         """The records to train on, and a seeded share of them to hold out. Both keep the file's order."""
         order = permutation(len(self), seed, _HELD_OUT_EPOCH)

@@ -126,7 +126,7 @@ class OptimizerSettings(Settings):
     name: OptimizerName = "adamw"
     """The optimizer."""
     learning_rate: PositiveFloat = 5e-5
-    """The step size, before the schedule."""
+    """The step size, before the schedule. In a recipe, the default depends on the task, the model's width and LoRA."""
     beta1: Decay | None = None
     """The momentum. Default: 0.9, but 0.95 for muon and 0 for adafactor."""
     beta2: Decay | None = None

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 @dataclass
 class ClassCounts:
@@ -14,6 +16,14 @@ class ClassCounts:
     true_positives: Counter[int] = field(default_factory=Counter)
     mentions: Counter[int] = field(default_factory=Counter)
     """How often each class was predicted, plus how often it was true."""
+
+    @staticmethod
+    def of(predicted: np.ndarray, true: np.ndarray) -> "ClassCounts":
+        """From two arrays of [row, class], which say whether the row has the class."""
+        counts = ClassCounts()
+        for predicted_row, true_row in zip(predicted, true, strict=True):
+            counts.add(_classes_in(predicted_row), _classes_in(true_row))
+        return counts
 
     def add(self, predicted: Set[int], true: Set[int]) -> None:
         self.rows += 1
@@ -45,3 +55,17 @@ class ClassCounts:
         true_positives = sum(self.true_positives[label] for label in labels)
         mentions = sum(self.mentions[label] for label in labels)
         return 2 * true_positives / mentions
+
+
+def commonest_counts(true: np.ndarray) -> ClassCounts:
+    """The counts of always giving the answer that most rows have. Of several such answers, it takes the first."""
+    answers = [_classes_in(row) for row in true]
+    ((commonest, _),) = Counter(answers).most_common(1)
+    counts = ClassCounts()
+    for answer in answers:
+        counts.add(commonest, answer)
+    return counts
+
+
+def _classes_in(row: np.ndarray) -> frozenset[int]:
+    return frozenset(np.flatnonzero(row).tolist())

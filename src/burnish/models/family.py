@@ -15,6 +15,8 @@ from burnish.weights import Weight
 
 TRAINED_ON_ROLES = "trained_on_roles"
 """The entry of a model's config that lists which of its task's optional texts the training rows had."""
+LABEL_THRESHOLDS = "label_thresholds"
+"""The entry that lists, for each label of a multi-label classifier, the probability above which it applies."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from burnish.models.llama import LLAMA, MISTRAL
 from burnish.models.lora import Adaptation, adaptation_for, with_adapters
 from burnish.models.ministral3 import MINISTRAL3
 from burnish.models.mixtral import MIXTRAL
-from burnish.models.model import USES, HeadKind, Model
+from burnish.models.model import USES, HeadKind, Model, SequenceHead
 from burnish.models.modernbert import MODERNBERT
 from burnish.models.nearest import nearest_family
 from burnish.models.olmo3 import OLMO3
@@ -45,7 +45,7 @@ from burnish.models.phi3 import PHI3
 from burnish.models.qwen import QWEN2, QWEN3
 from burnish.models.qwen3_5 import QWEN3_5
 from burnish.models.qwen3_moe import QWEN3_MOE
-from burnish.models.sentence_files import EMBEDDER_FILES, dense_checkpoints, read_embedder
+from burnish.models.sentence_files import EMBEDDER_FILES, dense_checkpoints, is_sentence_encoder, read_embedder
 from burnish.models.settings import LoraSettings
 from burnish.models.smollm3 import SMOLLM3
 from burnish.models.t5 import T5
@@ -62,6 +62,9 @@ from burnish.weights import (
     weights_of,
     with_weights,
 )
+
+# It takes a sentence encoder's states to the size at which tanh begins to bend.
+_POOLER_GAIN = 2
 
 FAMILIES: dict[str, Family] = {
     "gpt2": GPT2,
@@ -343,7 +346,22 @@ class Pretrained:
             return self._load_two_encoders(self.embedder)
         if self.random:
             return self._random_model()
-        return self._model_with(read_weights(self))
+        weights = read_weights(self)
+        return self._model_with(weights | self._fresh_pooler(weights))
+
+    def _fresh_pooler(self, read: Weights) -> Weights:
+        """A sentence encoder was trained without BERT's pooler, which then only blurs and shrinks its states.
+
+        So under a new head the pooler starts by passing them on. An adapter goes onto the checkpoint's own.
+        """
+        head = self.shapes.head
+        if not isinstance(head, SequenceHead) or head.pooler is None or head.activation != "tanh":
+            return {}
+        has_new_head = head.output.weight.name not in read
+        if not has_new_head or self.lora is not None or self.frozen or not is_sentence_encoder(self.checkpoint):
+            return {}
+        weight = head.pooler.weight
+        return {weight.name: put(_POOLER_GAIN * np.eye(self.shapes.body.width, dtype=np.float32), weight.dims)}
 
     def _model_with(self, weights: Weights) -> Model:
         """The model with these weights, and initial values for all others."""

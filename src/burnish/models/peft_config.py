@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from burnish.errors import BurnishError, brief
 from burnish.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX, Checkpoint, open_checkpoint
+from burnish.models.family import LABEL_THRESHOLDS
 from burnish.models.lora import Factors
 from burnish.models.tensors import read_tensor
 
@@ -75,7 +76,8 @@ class PeftAdapter:
     @property
     def model_config(self) -> dict[str, Any]:
         """Its own config.json, which may hold labels, or else its base's. The type of the weights is the base's."""
-        of_base = self.base.json(CONFIG)
+        # The base's thresholds were chosen for its own weights.
+        of_base = {key: value for key, value in self.base.json(CONFIG).items() if key != LABEL_THRESHOLDS}
         types = ("dtype", "torch_dtype")
         own = {key: value for key, value in (self.checkpoint.json(CONFIG) or of_base).items() if key not in types}
         return own | {key: of_base[key] for key in types if key in of_base}

@@ -39,6 +39,10 @@ _TANH = "torch.nn.modules.activation.Tanh"
 _IDENTITY = "torch.nn.modules.linear.Identity"
 
 
+def is_sentence_encoder(checkpoint: Checkpoint) -> bool:
+    return checkpoint.rare_file(_MODULES_FILE) is not None
+
+
 def read_embedder(checkpoint: Checkpoint, limit: int, width: int) -> Embedder:
     """The embedder that a checkpoint declares. A plain encoder gets mean pooling, cosines and its own `limit`."""
     embedder = _read_options(checkpoint, limit)

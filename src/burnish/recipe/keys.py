@@ -24,6 +24,8 @@ FROM_PYTHON = "python:"
 
 # Having one of these tables at all turns something on, so they are kept even when empty.
 _SWITCHES = ("optimizer.pruning", "optimizer.tracker", "lora")
+# The keys in this table are labels, which may hold dots or be numbers.
+_BY_LABEL = "loss.class_weights"
 # The keys whose values can be paths.
 _FOLDERS = ("out", "data.cache")
 _FILES = ("data.label_names", "model.word_vectors", "search.candidates")
@@ -62,7 +64,7 @@ def nest(keys: Keys) -> dict[str, Any]:
     """The inverse of `flatten`."""
     tables: dict[str, Any] = {}
     for key, value in keys.items():
-        *parents, last = key.split(".")
+        *parents, last = _parts(key)
         table = tables
         for depth, part in enumerate(parents):
             table = table.setdefault(part, {})
@@ -75,13 +77,19 @@ def nest(keys: Keys) -> dict[str, Any]:
     return _with_lists(tables)
 
 
-def _with_lists(value: Any) -> Any:
+def _parts(key: str) -> list[str]:
+    if within(key, _BY_LABEL):
+        return key.split(".", _BY_LABEL.count(".") + 1)
+    return key.split(".")
+
+
+def _with_lists(value: Any, prefix: str = "") -> Any:
     """Turns each table whose keys are all numbers into a list."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or prefix == f"{_BY_LABEL}.":
         return value
     if value and all(part.isdecimal() for part in value):
-        return [_with_lists(value[part]) for part in sorted(value, key=int)]
-    return {part: _with_lists(item) for part, item in value.items()}
+        return [_with_lists(value[part], f"{prefix}{part}.") for part in sorted(value, key=int)]
+    return {part: _with_lists(item, f"{prefix}{part}.") for part, item in value.items()}
 
 
 def within(key: str, parent: str) -> bool:

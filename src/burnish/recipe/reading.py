@@ -24,8 +24,6 @@ from burnish.training.folder import FORMAT, RECIPE, RunFolder
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 Overrides = Mapping[str, Any] | Sequence[str]
 
-_DEFAULT_EPOCHS = 3.0
-
 # Overriding the key on the left drops the one beside it on the right, which belonged with its old value.
 _DISPLACED_SIBLING = {
     "eval": "eval_share",
@@ -209,8 +207,6 @@ def _with_defaults(keys: Keys) -> Keys:
 
     defaults = {key: default(keys) if callable(default) else default for key, default in kind.defaults.items()}
     defaults["out"] = str(Path.cwd() / "runs" / task_name(task))
-    if "train.steps" not in keys:
-        defaults["train.epochs"] = _DEFAULT_EPOCHS
     if "train.patience" in keys or keys.get("checkpoint.export") == "best":
         defaults["checkpoint.best"] = kind.metric
     for key, strategy in STRATEGY_OF.items():

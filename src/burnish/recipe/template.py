@@ -55,6 +55,8 @@ def recipe_template(task: str) -> str:
     offered = {key: defaults.get(key, example) for key, example in _OFFERED.items()}
     if recipe.is_control:  # These then count rounds, of which a run has few.
         offered |= {"train.eval_every": 10, "checkpoint.every": 10}
+    if isinstance(kind, TaskKind):  # Their defaults need the model and the data.
+        offered |= {"optimizer.learning_rate": kind.learning_rate_for(recipe), "train.epochs": min(kind.most_epochs, 3)}
     offered["data.columns"] = {role: role for role in roles}
 
     idle = recipe.idle_keys()

@@ -13,11 +13,13 @@ from burnish.errors import BurnishError
 from burnish.reporting import summary
 from burnish.reporting.charts import Chart, Curve, lay_out_chart
 from burnish.reporting.runs import EVAL, Run, read_runs
+from burnish.reporting.verdict import verdict_on
 from burnish.training.files import write_lines
 
 _SECTIONS = ("main", "rewards", "sources", "eval", "skips", "other")
 _MAIN_METRICS = ("reward", "return", "loss", "kl", "entropy", "learning_rate", "grad_norm", "tokens_per_second")
 _NOT_DRAWN = {"step", "seconds", "examples", "tokens", "skipped"}
+_BASELINES = ("commonest/", "mean/")  # Training does not move them.
 
 
 def is_report(path: Path) -> bool:
@@ -33,6 +35,7 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
     runs = read_runs(folders)
     page = _template().render(
         runs=runs,
+        verdict=verdict_on(runs[0]) if len(runs) == 1 else "",
         headlines=summary.headlines(runs),
         evaluation=summary.last_evaluation(runs),
         differences=summary.recipe_differences(runs),
@@ -57,7 +60,7 @@ def _charts_by_section(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     for metric in dict.fromkeys([*_MAIN_METRICS, *logged_metrics]):
         training_curves = _curves(runs, metric, is_evaluation=False)
         curves = training_curves + _curves(runs, EVAL + metric, is_evaluation=True)
-        if curves and metric not in not_drawn:
+        if curves and metric not in not_drawn and not metric.startswith(_BASELINES):
             section, title = _section_and_title(metric, has_training_curve=bool(training_curves))
             sections[section].append(lay_out_chart(title, curves, last_step))
     return sections

@@ -42,6 +42,10 @@ class Run:
     """The text of recipe.toml."""
     settings: dict[str, Any]
     """The recipe by dotted key."""
+    manifest: Record
+    """What run.json holds. It is empty if that cannot be read."""
+    exported_step: int | None
+    """None while the run has not finished."""
     series: dict[str, Series]
     first_samples: list[Record]
     """The samples of the first step that has any. It is empty if no later step has."""
@@ -57,6 +61,12 @@ class Run:
         """The metric's last finite value."""
         values = self.values(key)
         return float(values[-1]) if values.size else None
+
+    def start_score(self, metric: str) -> float | None:
+        """The starting model's, if the manifest has it."""
+        scores = self.manifest.get("start")
+        score = scores.get(metric) if isinstance(scores, dict) else None
+        return score if isinstance(score, float) else None
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -89,14 +99,18 @@ def _read_run(folder: Path, name: str) -> Run:
     has_both_evaluations = all(side and side[0].get("split") == "eval" for side in (first_samples, last_samples))
     if preview.get("before") and preview.get("after") and not has_both_evaluations:
         first_samples, last_samples = preview["before"], preview["after"]
+    manifest = next(iter(_objects([b"".join(_lines(folder / MANIFEST))])), {})
+    exported_step = _exported_step(manifest)
     return Run(
         name=name,
         recipe=recipe,
         settings=settings,
+        manifest=manifest,
+        exported_step=exported_step,
         series=_read_series(folder / METRICS),
         first_samples=first_samples,
         last_samples=last_samples,
-        mistakes=_read_mistakes(folder),
+        mistakes=_read_mistakes(folder, exported_step),
     )
 
 
@@ -166,9 +180,14 @@ def _read_samples(path: Path) -> tuple[list[Record], list[Record]]:
     return first_training or last_training, last_evaluation
 
 
-def _read_mistakes(folder: Path) -> Record:
-    manifest = next(iter(_objects([b"".join(_lines(folder / MANIFEST))])), {})
-    exported = manifest.get("exported") if manifest.get("finished") else None
+def _exported_step(manifest: Record) -> int | None:
+    """A run notes it just before its last report. One of an older release, with no "metric", keeps it if extended."""
+    step = manifest.get("exported")
+    is_current = "metric" in manifest or manifest.get("finished")
+    return step if is_current and isinstance(step, int) else None
+
+
+def _read_mistakes(folder: Path, exported: int | None) -> Record:
     chosen: Record = {}
     for record in _parse(_lines(folder / MISTAKES)):
         if exported is None or record["step"] <= exported:

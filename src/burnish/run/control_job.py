@@ -27,7 +27,7 @@ from burnish.run.own_weights import export_weights, load_weights
 from burnish.run.trained_model import TrainedModel
 from burnish.training.folder import MODEL_FOLDER, RunFolder
 from burnish.training.loop import Course
-from burnish.training.state import MODEL, Evaluation, Sample
+from burnish.training.state import MODEL, Calibration, Evaluation, Sample
 from burnish.training.step import Learning, Step
 from burnish.weights import weights_in_role, weights_of, with_weights
 
@@ -49,7 +49,7 @@ class ControlJob:
     def describe(self, folder: Path) -> None:
         describe(self._control, folder)
 
-    def export(self, model: Agent, folder: Path) -> None:
+    def export(self, model: Agent, folder: Path, calibration: Calibration | None = None) -> None:
         self.describe(folder)
         export_weights(model, folder)
 

@@ -21,6 +21,7 @@ from burnish.mesh import hosts
 from burnish.mesh.cluster import join
 from burnish.mesh.layout import Layout, on_cpu
 from burnish.mesh.settings import MeshSettings
+from burnish.models.family import LABEL_THRESHOLDS
 from burnish.models.gguf.writer import GgufDtype
 from burnish.models.model import Model
 from burnish.models.peft_export import needs_base
@@ -288,6 +289,20 @@ def _check_same_draw(folder: RunFolder, stored: Recipe, setup: Setup) -> None:
         )
 
 
+def _warn_if_rows_chose_thresholds(folder: RunFolder, setup: Setup) -> None:
+    if LABEL_THRESHOLDS not in setup.pretrained.config.values:
+        return
+    data = setup.recipe.data
+    if data.eval is not None:  # Otherwise the rows are the share that the run held out.
+        digests = setup.inputs.table_digests({"data.eval": data.eval}, data, endless=False)
+        if digests["data.eval"] != folder.manifest()["contents"].get("data.eval"):
+            return
+    logger.warning(
+        "The model's thresholds were chosen on these rows, so f1 is higher than it will be on new ones. "
+        "The eval/f1 that the run logged is free of that."
+    )
+
+
 @dataclass(frozen=True)
 class TaskInference:
     """For a task that has a checkpoint and tables."""
@@ -309,6 +324,8 @@ class TaskInference:
             dataset = setup.evaluation_data()
         if dataset is None:
             raise BurnishError("There is nothing to evaluate on. Pass data.eval=FILE, or train with data.eval_share.")
+        if self.trained is not None:
+            _warn_if_rows_chose_thresholds(self.trained.folder, setup)
         load_start = cache(partial(self._load_starting_model, setup))
         models = {name: open_model().load() for name, open_model in setup.task.objective.fixed.items()}
         models |= self._load_models(setup, load_start)
@@ -374,7 +391,8 @@ class TaskInference:
 
     def _set_up(self, recipe: Recipe) -> Setup:
         if self.trained is not None:
-            return set_up(recipe, self.inputs, self.trained.description, merged=self.trained.step is None)
+            setup = set_up(recipe, self.inputs, self.trained.description, merged=self.trained.step is None)
+            return setup.configured(self.trained.calibration())
         setup = set_up(recipe, self.inputs)
         with suppress(BurnishError):  # Nothing here needs those files, but the model can then be trained offline too.
             setup.fetch_description()

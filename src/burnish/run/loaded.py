@@ -10,6 +10,7 @@ from burnish.errors import BurnishError
 from burnish.hub import ADAPTER_CONFIG, CONFIG, open_checkpoint
 from burnish.mesh.cluster import working
 from burnish.mesh.layout import Layout
+from burnish.models.sentence_files import is_sentence_encoder
 from burnish.recipe.reading import Overrides, Source, as_keys
 from burnish.run.inference import Inference, open_for_inference
 from burnish.run.memory_advice import advising_on_memory
@@ -76,7 +77,7 @@ def _names_a_model(path: Path) -> bool:
 def _task_of_model(name: str, revision: str | None) -> str:
     checkpoint = open_checkpoint(name, revision)
     config = checkpoint.json(CONFIG)
-    if checkpoint.rare_file("modules.json"):
+    if is_sentence_encoder(checkpoint):
         return "retrieval"
     classes = [str(each) for each in config.get("architectures") or ()]
     tasks = [task for ending, task in _TASKS_OF_CLASSES.items() if any(each.endswith(ending) for each in classes)]

@@ -29,7 +29,7 @@ from burnish.nn.scope import open_scope
 from burnish.noise import fold
 from burnish.run.batches import Batches, TrainingData
 from burnish.run.own_weights import export_weights
-from burnish.training.state import MODEL, Evaluation, Measured, Models, Round, Sample, State, Update
+from burnish.training.state import MODEL, Calibration, Evaluation, Measured, Models, Round, Sample, State, Update
 from burnish.training.step import means, total
 from burnish.weights import Flat, Weights, weights_in_role, with_weights
 
@@ -278,7 +278,7 @@ class ObjectiveJob:
         """A user's model is described by their own code, so the folder stays empty."""
         on_first(folder.mkdir)(parents=True, exist_ok=True)
 
-    def export(self, model: Any, folder: Path) -> None:
+    def export(self, model: Any, folder: Path, calibration: Calibration | None = None) -> None:
         export_weights(model, folder)
 
     def _objective_that_scores(self, set_name: str) -> CheckedObjective:

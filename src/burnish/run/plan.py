@@ -20,7 +20,6 @@ from burnish.data.dataset import (
     chunks,
     describe_tally,
     held_out_count,
-    updates_per_epoch,
 )
 from burnish.data.packing import Shape
 from burnish.data.table import Tally
@@ -36,7 +35,7 @@ from burnish.run.examples import write_examples
 from burnish.run.memory import Memory, Workload, checkpoint_bytes, count_memory, estimate_memory, planned_at_hand
 from burnish.run.memory_advice import advice, largest_budget
 from burnish.run.setup import Setup, set_up, sources_of
-from burnish.run.task_job import check_warm_up, choose_buckets, steps_of
+from burnish.run.task_job import check_warm_up, choose_buckets, count_steps
 from burnish.tasks.labels import UnknownLabel
 from burnish.tasks.task import Draw
 from burnish.training.state import MODEL, Update
@@ -95,7 +94,10 @@ class TaskPlan:
     held_out: int
     """Examples that `data.eval_share` takes from the training data."""
     steps: int | None
+    epochs: float | None
+    """None if the recipe gives the steps."""
     batch_size: int
+    learning_rate: float
     shapes: dict[Shape, int]
     """How often each micro-batch shape came up, in `updates_packed` updates."""
     updates_packed: int
@@ -146,8 +148,8 @@ def plan_task(recipe: Recipe, inputs: Inputs, examples: Path | None = None) -> T
     if data.eval_share and sizes[0]:
         held_out = held_out_count(sizes[0], data.eval_share, data.eval_limit)
         sizes[0] -= held_out
-    updates_in_epoch = sum(updates_per_epoch(size, setup.task.objective.rows_per_update) for size in sizes)
-    known_steps = steps_of(recipe.train, updates_in_epoch) or None
+    setup = setup.with_length_for(sum(sizes))
+    known_steps = count_steps(setup, sizes) or None
     if known_steps:
         check_warm_up(recipe, known_steps)
     steps = known_steps or 1
@@ -180,7 +182,9 @@ def plan_task(recipe: Recipe, inputs: Inputs, examples: Path | None = None) -> T
         evaluation=evaluation,
         held_out=held_out,
         steps=known_steps,
+        epochs=setup.recipe.train.epochs,
         batch_size=recipe.train.batch_size,
+        learning_rate=recipe.optimizer.learning_rate,
         shapes={shape: shapes[shape] for shape in sorted(shapes, key=lambda shape: shape.size)},
         updates_packed=len(updates),
         padding=1 - real_tokens / all_tokens,

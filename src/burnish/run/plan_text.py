@@ -49,6 +49,7 @@ def _task(plan: TaskPlan) -> Iterator[str]:
     yield "\nTraining"
     updates = _count(plan.steps, "update") if plan.steps else "An unknown number of updates"
     yield f"  {updates} of {_count(plan.batch_size, 'example')}"
+    yield _rate_and_epochs(plan)
     yield f"  {plan.trainable:,} trainable parameters of {plan.parameters:,}"
     for name, sizes in plan.frozen.items():
         by_storage = sorted(sizes.items(), key=lambda item: -item[1])
@@ -60,6 +61,14 @@ def _task(plan: TaskPlan) -> Iterator[str]:
         yield from _mesh(plan)
     yield from _disk(plan)
     yield from _memory(plan)
+
+
+def _rate_and_epochs(plan: TaskPlan) -> str:
+    rate = f"  A learning rate of {plan.learning_rate:g}"
+    if not plan.steps or not plan.epochs:  # The default epochs mean nothing while the size of the data is unknown.
+        return rate
+    noun = "epoch" if plan.epochs == 1 else "epochs"
+    return f"{rate}, for {plan.epochs:g} {noun}"
 
 
 def _disk(plan: TaskPlan) -> Iterator[str]:

@@ -21,8 +21,11 @@ from burnish.run.control_job import build_control_training
 from burnish.run.lifecycle import Training, check_selection
 from burnish.run.output_files import files_named_by, paths_read
 from burnish.run.task_job import build_task_training
+from burnish.tasks.table import kind_of
 from burnish.tasks.task import task_name
 from burnish.training.folder import RunFolder
+
+_LENGTH_KEYS = {"train.steps", "train.epochs"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class RecipeRequest:
 
     @property
     def notes(self) -> Mapping[str, Any]:
-        return {"folder": str(self.folder.path), "own_optimizer": self.optimizer is not None}
+        metric = kind_of(self.recipe.task).metric
+        return {"folder": str(self.folder.path), "own_optimizer": self.optimizer is not None, "metric": metric}
 
     def digests(self) -> dict[str, str]:
         keys = self.keys
@@ -71,6 +75,8 @@ class RecipeRequest:
         if self.recipe.model.name != manifest["settings"].get("model.name"):  # A local copy has no revision.
             derived = {key: value for key, value in derived.items() if key != "model.revision"}
         kept = {key: value for key, value in derived.items() if key not in self.given}
+        if self.given & _LENGTH_KEYS:
+            kept = {key: value for key, value in kept.items() if key not in _LENGTH_KEYS}
         return replace(self, recipe=validate(self.keys | kept, Recipe))
 
     def build(self, resuming: bool) -> Training:
@@ -102,11 +108,13 @@ class RecipeRequest:
 
 
 def _given_keys(recipe: Recipe) -> frozenset[str]:
-    """A default of decoding is not among them, since the checkpoint's generation config may replace it."""
+    """The defaults of decoding and of the rate are not among them, since the checkpoint decides those."""
     tables = {"decode": recipe.decode, "eval.decode": recipe.eval.decode}
     left_out = {
         f"{name}.{key}" for name, table in tables.items() for key, _ in table if key not in table.model_fields_set
     }
+    if "learning_rate" not in recipe.optimizer.model_fields_set:
+        left_out.add("optimizer.learning_rate")
     return frozenset(effective_keys(recipe).keys() - left_out)
 
 

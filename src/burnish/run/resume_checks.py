@@ -23,6 +23,8 @@ _MAY_CHANGE = re.compile(
 )
 # These say only where and on what a run trains, so another value is no reason to open a finished run again.
 _CIRCUMSTANCES = ("out", "format", "mesh.shape", "mesh.layout", "train.precision")
+# A resume that does not name these keeps them, whoever chose them. Runs of earlier releases had other defaults.
+_ALWAYS_KEPT = ("train.precision", "train.steps", "train.epochs", "optimizer.learning_rate")
 _PLACE_OF_MODEL = ("model.name", "model.revision")
 _PLACE_OF_BASE = ("model.base", "model.base_revision")
 
@@ -30,7 +32,7 @@ _PLACE_OF_BASE = ("model.base", "model.base_revision")
 def derived_keys(folder: RunFolder) -> Keys:
     """The settings that a resumed run keeps unless it is given others."""
     manifest = folder.manifest()
-    kept = [*manifest["derived"], "train.precision"]
+    kept = [*manifest["derived"], *_ALWAYS_KEPT]
     return {key: manifest["settings"][key] for key in kept if key in manifest["settings"]}
 
 

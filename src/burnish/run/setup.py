@@ -42,6 +42,7 @@ from burnish.models.peft_config import open_adapter
 from burnish.recipe.inputs import Inputs
 from burnish.recipe.keys import FROM_PYTHON
 from burnish.recipe.schema import Recipe
+from burnish.run.defaults import with_usual_length, with_usual_rate
 from burnish.run.lora_setup import warn_if_it_cannot_stop, with_adapter_keys, with_row_rate, with_trained_tokens
 from burnish.run.output_files import check_output_folder
 from burnish.tasks.table import kind_of
@@ -143,6 +144,10 @@ class Setup:
     def unknown_tokens(self, dataset: Dataset) -> UnknownTokens | None:
         return count_unknown(dataset, self.task.reader.token_fields, self.pretrained.tokenizer)
 
+    def with_length_for(self, examples: int) -> "Setup":
+        """With the default length of training for so many examples, unless the recipe has a length."""
+        return replace(self, recipe=with_usual_length(self.recipe, _task_kind(self.recipe), examples))
+
     # The shapes of micro-batches
 
     def training_buckets(self, lengths: np.ndarray, parts: int = 8, brief: bool = True) -> LengthBuckets:
@@ -158,6 +163,13 @@ class Setup:
         return replace(self, recipe=self.recipe.with_keys("train", micro_batch_tokens=tokens))
 
     # The models
+
+    def configured(self, entries: Mapping[str, Any]) -> "Setup":
+        """The same with other entries in the model's config, such as a calibration. None removes an entry."""
+        if all(self.pretrained.config.values.get(key) == value for key, value in entries.items()):
+            return self
+        pretrained = self.pretrained.configured(entries)
+        return replace(self, pretrained=pretrained, task=_task_kind(self.recipe).build(self.recipe, pretrained))
 
     @property
     def shapes(self) -> Models:
@@ -206,8 +218,10 @@ class Setup:
             learnings[name] = Learning(Learner(settings, trained_weights(shapes[name]), steps=steps, seed=seed), name)
         return learnings
 
-    def evaluate(self, models: Models, dataset: Dataset) -> Evaluation:
+    def evaluate(self, models: Models, dataset: Dataset, in_training: bool = False) -> Evaluation:
         buckets = self.buckets(dataset.lengths, self.recipe.eval.batch_size)
+        if in_training and self.task.calibrate is not None:
+            return self.task.calibrate(models, dataset, buckets)
         return self.task.evaluate(models, dataset, buckets)
 
     def check_training(self) -> None:
@@ -266,6 +280,7 @@ def set_up(
     pretrained = replace(pretrained, tokenizer=tokenizer)
 
     recipe = _with_model_defaults(recipe, pretrained)
+    recipe = with_usual_rate(recipe, kind, pretrained.shapes.body.width)
     if trained is None:
         pretrained = kind.configure(recipe, pretrained, partial(_bind_sources, inputs, recipe, pretrained, sample_rows))
     recipe, pretrained = with_trained_tokens(recipe, pretrained, is_new_run=trained is None and not resuming)

@@ -26,6 +26,7 @@ from burnish.learner.patterns import matching
 from burnish.mesh import hosts
 from burnish.mesh.layout import on_cpu, ways
 from burnish.models.export import write_description
+from burnish.models.family import LABEL_THRESHOLDS
 from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.noise import fold
@@ -33,6 +34,7 @@ from burnish.recipe.inputs import Inputs
 from burnish.recipe.schema import Recipe, effective_keys
 from burnish.run import exports
 from burnish.run.base_model import base_of
+from burnish.run.defaults import usual_eval_every
 from burnish.run.lifecycle import Training
 from burnish.run.memory import Workload, memory_at_hand
 from burnish.run.memory_advice import fit_to_memory, is_out_of_memory
@@ -40,8 +42,7 @@ from burnish.run.setup import Setup, set_up, sources_of, with_common_precision
 from burnish.tasks.task import Draw
 from burnish.training.balance import Balancing
 from burnish.training.loop import Course
-from burnish.training.settings import TrainSettings
-from burnish.training.state import MODEL, Evaluation, Metrics, Models, Round, Sample, State, Update
+from burnish.training.state import MODEL, Calibration, Evaluation, Metrics, Models, Round, Sample, State, Update
 from burnish.training.step import Step
 from burnish.transformer.splitting import check_divides
 from burnish.transformer.tokens import tokens_in
@@ -75,10 +76,12 @@ def build_task_training(
         check_divides(setup.shapes)
 
         sources = open_sources(setup)
-        steps = _count_steps(setup, sources)
-        check_warm_up(recipe, steps)
         held_out = setup.evaluation_data()
         split = setup.describe_split()
+        sizes = [len(source.records) for source in sources if isinstance(source.records, Dataset)]
+        setup = setup.with_length_for(sum(sizes))
+        steps = count_steps(setup, sizes)
+        check_warm_up(recipe, steps)
         learnings = setup.learnings(steps, optimizer)
 
         lengths = np.concatenate([source.records.lengths for source in sources])
@@ -87,11 +90,11 @@ def build_task_training(
 
         weight_masks = _weight_masks(recipe, learnings[MODEL].learner)
         job = TaskJob(setup, sources, steps, held_out, weight_masks, Balancing(learnings, setup.shapes))
-        stored = setup.recipe.model_copy(update={"optimizer": recipe.optimizer.pinned(steps)})
+        stored = setup.recipe.model_copy(update={"optimizer": setup.recipe.optimizer.pinned(steps)})
         return Training(
             job=job,
             step=Step(learnings, setup.fixed_models(Pretrained.load)),
-            course=Course(steps, stored.train, stored.checkpoint, stored.eval.at_start),
+            course=_course(stored, steps, held_out, job.calibrates),
             shapes=setup.shapes,
             starting_models=setup.starting_models,
             base=base_of(setup.pretrained),
@@ -124,7 +127,8 @@ class TaskJob:
         weight_masks: Mapping[int, frozenset[str]],
         balancing: Balancing,
     ) -> None:
-        self.setup = setup
+        # The starting model's thresholds do not hold for other weights.
+        self.setup = setup.configured({LABEL_THRESHOLDS: None})
         self.sources = sources
         self._objective = setup.task.objective
         self._steps = steps
@@ -158,10 +162,14 @@ class TaskJob:
             meanwhile=meanwhile,
         )
 
+    @property
+    def calibrates(self) -> bool:
+        return self._held_out is not None and self.setup.task.calibrate is not None
+
     def evaluate(self, models: Models) -> Evaluation | None:
         if self._held_out is None:
             return None
-        return self.setup.evaluate(models, self._held_out)
+        return self.setup.evaluate(models, self._held_out, in_training=True)
 
     def preview(self, model: Model) -> Sequence[Sample]:
         if self._held_out is None or self.setup.task.preview is None:
@@ -177,8 +185,8 @@ class TaskJob:
     def describe(self, folder: Path) -> None:
         write_description(self.setup.pretrained, folder)
 
-    def export(self, model: Model, folder: Path) -> None:
-        exports.write_result(self.setup, model, folder)
+    def export(self, model: Model, folder: Path, calibration: Calibration | None = None) -> None:
+        exports.write_result(self.setup.configured(calibration or {}), model, folder)
 
     def _draw(self, step: int, totals: Mapping[str, int]) -> tuple[int, Draw]:
         """The index of the step's source, and the records that it gives. Both follow from the seed and the step."""
@@ -268,7 +276,10 @@ def choose_buckets(
     return thinned(candidates, sizes, steps / sampled_steps, ways("batch") * tokens_a_shape)
 
 
-def steps_of(train: TrainSettings, updates_in_epoch: int) -> int:
+def count_steps(setup: Setup, sizes: Sequence[int]) -> int:
+    """For sources of so many examples."""
+    train = setup.recipe.train
+    updates_in_epoch = sum(updates_per_epoch(size, setup.task.objective.rows_per_update) for size in sizes)
     return train.steps or math.ceil((train.epochs or 0) * updates_in_epoch)
 
 
@@ -282,10 +293,15 @@ def check_warm_up(recipe: Recipe, steps: int) -> None:
             )
 
 
-def _count_steps(setup: Setup, sources: Sequence[DataSource]) -> int:
-    sizes = [len(source.records) for source in sources if isinstance(source.records, Dataset)]
-    updates_in_epoch = sum(updates_per_epoch(size, setup.task.objective.rows_per_update) for size in sizes)
-    return steps_of(setup.recipe.train, updates_in_epoch)
+def _course(recipe: Recipe, steps: int, held_out: Dataset | None, calibrates: bool) -> Course:
+    """The default evaluations are not stored with the recipe, so they follow a run that is extended."""
+    train = recipe.train
+    if held_out:
+        train = train.with_unset(eval_every=usual_eval_every(recipe, steps, len(held_out)))
+    scores_start = train.eval_every is not None and "at_start" not in recipe.eval.model_fields_set
+    return Course(
+        steps, train, recipe.checkpoint, recipe.eval.at_start, calibrates=calibrates, scores_start=scores_start
+    )
 
 
 def _changed_rows(source: DataSource) -> Metrics:

@@ -16,7 +16,7 @@ from burnish.models.model import Model
 from burnish.run.own_weights import float32_shapes
 from burnish.training.checkpoints import DESCRIPTION
 from burnish.training.folder import MODEL_FOLDER, RunFolder
-from burnish.training.state import MODEL, Base
+from burnish.training.state import MODEL, Base, Calibration
 from burnish.transformer.storage import store
 from burnish.weights import declared, weights_in_role, weights_of, with_weights
 
@@ -45,6 +45,19 @@ class TrainedModel:
     def is_adapter_folder(self) -> bool:
         """Whether it is a model folder that holds an adapter alone."""
         return self.step is None and ADAPTER_CONFIG in self.folder.manifest()["model_files"]
+
+    def calibration(self) -> Calibration:
+        """The entries that the config in `description` lacks. That of a model folder has them all."""
+        if self.step is None:
+            return {}
+        calibration = self.folder.checkpoints.calibration(self.step)
+        if calibration is None:
+            logger.warning(
+                "The run was stopped before it chose thresholds for step %d, so labels apply above 0.5. "
+                "It chooses them when it is resumed.",
+                self.step,
+            )
+        return calibration or {}
 
     def in_checkpoint(self) -> "TrainedModel":
         """The same model as its checkpoint has it: with any adapter apart, and with its companions."""

@@ -20,6 +20,7 @@ from burnish.data.label_columns import ticked_labels
 from burnish.data.settings import DataSettings
 from burnish.data.table import Row
 from burnish.errors import BurnishError, listing, suggest
+from burnish.models.family import LABEL_THRESHOLDS
 from burnish.models.loading import Pretrained
 from burnish.models.model import USES
 from burnish.tasks.scoring import surveyed_rows
@@ -316,6 +317,8 @@ def with_outputs(pretrained: Pretrained, names: Iterable[str], problem_type: str
         "num_labels": None,
         "_num_labels": None,
     }
+    if new:
+        entries[LABEL_THRESHOLDS] = None
     return pretrained.configured(entries, new)
 
 

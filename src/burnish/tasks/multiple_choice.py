@@ -4,6 +4,7 @@ Each choice is paired with the row's lead, which is its context or else its ques
 logit. The pairs of a row are the segments of one example, so that a softmax over them stays within a micro-batch.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -229,14 +230,17 @@ def _pack(loss: _ChoiceLoss, draw: Draw) -> list[Update]:
 def _evaluate(models: Models, dataset: Dataset, buckets: LengthBuckets) -> Evaluation:
     correct = 0
     total_loss = 0.0
+    label_counts: Counter[int] = Counter()
     for records in dataset.batches(buckets.examples):
         batches = scoring.pack_examples([_example(record) for record in records], buckets)
         for record, log_probs in zip(records, _choice_log_probs(models[MODEL], records, batches), strict=True):
             if log_probs.argmax() == record["label"]:
                 correct += 1
             total_loss -= float(log_probs[record["label"]])
+            label_counts[int(record["label"])] += 1
     count = len(dataset)
-    return Evaluation({"accuracy": correct / count, "loss": total_loss / count, "examples": count})
+    metrics = {"accuracy": correct / count, "loss": total_loss / count, "examples": count}
+    return Evaluation(metrics | {"commonest/accuracy": max(label_counts.values()) / count})
 
 
 def _predict(

@@ -352,6 +352,11 @@ def _head(settings: TaskSettings) -> HeadKind:
     return "generation" if settings.preference.entry.generates else "sequence"
 
 
+def _learning_rate(settings: TaskSettings) -> float:
+    """A policy should stay near its start, and a reward model has a new head to learn."""
+    return 1e-5 if settings.preference.entry.generates else 5e-5
+
+
 PREFERENCE_TUNING = TaskKind(
     summary="Teach a model to prefer the chosen completion of each pair, or those marked good.",
     metric="accuracy",
@@ -359,7 +364,9 @@ PREFERENCE_TUNING = TaskKind(
     roles=("prompt", *_SIDES),
     required={"model.name": "distilbert/distilgpt2"},
     keys=(*PROMPT_KEYS, "decode", "preference"),
-    defaults={"model.dropout": 0.0, "optimizer.learning_rate": 1e-5, "train.batch_size": 16},
+    defaults={"model.dropout": 0.0, "train.batch_size": 16},
+    learning_rate=_learning_rate,
+    most_epochs=2,
     build=_build,
     interpret=_interpret,
     configure=_configure,

@@ -339,7 +339,7 @@ QUESTION_ANSWERING = TaskKind(
     metric="f1",
     required={"model.name": "distilbert/distilbert-base-uncased"},
     keys=("loss", "window", "answer"),
-    defaults={"train.batch_size": 12, "optimizer.learning_rate": 5e-5},
+    defaults={"train.batch_size": 12},
     configure=configure,
     build=build,
 )

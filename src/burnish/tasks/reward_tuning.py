@@ -31,7 +31,7 @@ from burnish.rl.methods import MethodConfig
 from burnish.rl.policy_loss import PolicyLoss
 from burnish.rl.reward_kinds import build_rewards
 from burnish.rl.rewards import Completions, Reward, TrainerState
-from burnish.rl.rollout import Rollout, score_episodes
+from burnish.rl.rollout import Rollout, masked_mean, score_episodes
 from burnish.rl.symptoms import Symptoms
 from burnish.tasks.episodes import Player, player_for
 from burnish.tasks.generating import Completer, capacity_for, finish_of, row_keys
@@ -179,6 +179,7 @@ class RewardEvaluator:
 
         whole = Rollout.join(rollouts)
         metrics = whole.metrics() | {"kl": terms["kl"], "entropy": terms["entropy"], "examples": len(dataset)}
+        metrics["reward_deviation"] = float(np.sqrt(masked_mean((whole.rewards - metrics["reward"]) ** 2)))
         return Evaluation(metrics, whole.samples())
 
     def _roll_out(self, models: Models, dataset: Dataset, buckets: LengthBuckets) -> list[Rollout]:
@@ -349,6 +350,11 @@ def _check_training(settings: TaskSettings, pretrained: Pretrained) -> None:
         method.check(_method_config(settings, decoder))
 
 
+def _learning_rate(settings: TaskSettings) -> float:
+    """The rate is constant and the gradient noisy, so LoRA gets half of its usual rise."""
+    return 5e-5 if settings.lora is None else 2.5e-5
+
+
 REWARD_TUNING = TaskKind(
     summary="Teach a model to write completions that score well.",
     metric="reward",
@@ -369,6 +375,7 @@ REWARD_TUNING = TaskKind(
         "eval.at_start": True,
         "data.chat": lambda keys: "env.tools" in keys or "env.name" in keys,
     },
+    learning_rate=_learning_rate,
     build=_build,
     interpret=_interpret,
     configure=_configure,

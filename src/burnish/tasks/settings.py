@@ -3,12 +3,14 @@
 `TaskSettings` gathers the tables that other folders define, and those here, which only tasks read.
 """
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from burnish.data.settings import DataSettings
 from burnish.decoding.settings import DecodeSettings
+from burnish.errors import brief
 from burnish.models.settings import LoraSettings, ModelSettings
 from burnish.rl.env_settings import EnvSettings
 from burnish.rl.ppo_settings import PpoSettings
@@ -46,11 +48,28 @@ class EvalSettings(Settings):
     """Overrides [decode] for evaluation."""
 
 
+def _checked_class_weights(value: Any) -> Any:
+    """Pydantic would complain of each type of the union in turn, under a key that no user wrote."""
+    if value is None or value == "balanced":
+        return value
+    if not isinstance(value, dict):
+        raise ValueError(f'got {brief(value)}, but wanted "balanced" or a table of labels, as in {{spam = 5}}')
+    for label, weight in value.items():
+        if type(weight) not in (int, float) or not 0 < weight < math.inf:
+            raise ValueError(f'the weight of "{label}" is {brief(weight)}, but should be a number above 0')
+    return value
+
+
+_CLASS_WEIGHTS = BeforeValidator(_checked_class_weights)
+
+
 class LossSettings(Settings):
     """Changes to the task's loss. Evaluation reports the loss without them."""
 
     label_smoothing: Decay = 0.0
     """The share of each target's probability that is spread evenly over all classes."""
+    class_weights: Annotated[Literal["balanced"] | dict[str, float] | None, _CLASS_WEIGHTS] = None
+    """Weights for rare classes: "balanced", or a table such as {spam = 5}, in which other labels have 1."""
 
 
 class WindowSettings(Settings):

@@ -146,6 +146,8 @@ class Task:
     predictor: Predictor
     preview: Callable[[Model, Dataset], list[Sample]] | None = None
     """For a task whose evaluation writes no texts: a few of them, which the report shows from before and after."""
+    calibrate: Evaluate | None = None
+    """Takes the place of `evaluate` in training, and also gives a calibration: entries for the model's config."""
 
 
 TrainingColumns = Callable[[Sequence[Form]], list[Columns]]
@@ -184,12 +186,19 @@ class TaskKind(Kind):
     """Settles what the columns' names cannot, from a table's first rows. It may change the roles, or the table."""
     check_training: Callable[[TaskSettings, Pretrained], None] | None = None
     """Refuses settings that would do for evaluation or prediction, but not for training."""
+    learning_rate: float | Callable[[TaskSettings], float] = 5e-5
+    """For all the weights of a model of width 768. `run/defaults.py` derives the rates of other models and of LoRA."""
+    most_epochs: int = 3
+    """The default length of training for a small file. A larger one gets fewer."""
 
     def interpreted(self, columns: Columns, settings: TaskSettings, pretrained: Pretrained) -> Columns:
         return columns if self.interpret is None else self.interpret(columns, settings, pretrained)
 
     def head_for(self, settings: TaskSettings) -> HeadKind:
         return self.head(settings) if callable(self.head) else self.head
+
+    def learning_rate_for(self, settings: TaskSettings) -> float:
+        return self.learning_rate(settings) if callable(self.learning_rate) else self.learning_rate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -365,6 +365,8 @@ def _check_training(settings: TaskSettings, pretrained: Pretrained) -> None:
 TEXT_GENERATION = TaskKind(
     summary="Teach a model to write texts, the completions of prompts, or an assistant's turns.",
     metric="loss",
+    learning_rate=1.5e-4,
+    most_epochs=2,
     head="generation",
     roles=("prompt", "completion"),
     required={"model.name": "distilbert/distilgpt2"},

@@ -119,7 +119,8 @@ def _evaluate(reader: RegressionReader, models: Models, dataset: Dataset, bucket
     predicted = np.stack(all_outputs)
     true = np.stack(all_targets)
     error = mean_squared_error(predicted, true)
-    return Evaluation({"mse": error, "spearman": spearman(predicted, true), "loss": error, "examples": len(true)})
+    metrics = {"mse": error, "spearman": spearman(predicted, true), "loss": error, "examples": len(true)}
+    return Evaluation(metrics | {"mean/mse": float(true.var(axis=0).mean())})
 
 
 def _predict(
@@ -214,6 +215,7 @@ TEXT_REGRESSION = TaskKind(
     required={"model.name": "distilbert/distilbert-base-uncased"},
     keys=("data.unlabelled",),
     defaults={"train.batch_size": 16},
+    most_epochs=20,
     interpret=scoring.ignoring_labels,
     configure=configure,
     build=build,

@@ -20,11 +20,13 @@ from burnish.data.table import Row, Tally
 from burnish.data.words import encode_words, keeps_spaces, lists_words, words_in
 from burnish.errors import BurnishError
 from burnish.losses import Weighted, cross_entropy
+from burnish.losses.class_weighted import class_weighted_cross_entropy
 from burnish.metrics.entities import OUTSIDE, are_bare, entities, entity_scores
 from burnish.metrics.mistakes import MistakeCounts, shortened
 from burnish.models.loading import Pretrained
 from burnish.models.model import Model
 from burnish.tasks import scoring
+from burnish.tasks.class_weights import ClassWeights, check_class_weights
 from burnish.tasks.labels import Labels, LabelSurvey, with_labels
 from burnish.tasks.markdown import as_list
 from burnish.tasks.settings import TaskSettings
@@ -149,15 +151,19 @@ def _own_words(record: Record, window: TextWindow) -> tuple[np.ndarray, np.ndarr
 @dataclass(frozen=True)
 class _TagLoss:
     smoothing: float
+    class_weights: tuple[float, ...] | None
 
     def __call__(self, models: Models, batch: Batch) -> dict[str, Weighted]:
         logits = models[MODEL](batch)
         tags = batch.per_token["tags"]
         weights = batch.per_token["weights"]
+        if self.class_weights is not None:
+            return {"loss": class_weighted_cross_entropy(logits, tags, self.class_weights, weights, self.smoothing)}
         return {"loss": cross_entropy(logits, tags, weights=weights, label_smoothing=self.smoothing)}
 
 
-def _pack(reader: TagReader, loss: _TagLoss, draw: Draw) -> list[Update]:
+def _pack(reader: TagReader, smoothing: float, class_weights: ClassWeights, draw: Draw) -> list[Update]:
+    loss = _TagLoss(smoothing, class_weights.of(draw))
     examples = []
     for record in draw.records:
         for window in reader.splitter.split(record["ids"]):
@@ -328,6 +334,7 @@ def configure(settings: TaskSettings, pretrained: Pretrained, training_columns: 
         warn_of_marks(survey.counts, survey.first_row, data)
 
     labelled = with_labels(scoring.with_training_data(pretrained, sources, [SPANS]), survey.counts, data)
+    check_class_weights(settings, Labels(labelled, data), sources)
     if all(name.isdecimal() for name in labelled.config.labels):
         logger.warning("The tags are numbers, so f1 counts words and not entities. Name them in data.label_names.")
     return labelled
@@ -345,10 +352,10 @@ def _one_tag_error(columns: Columns, tag: str) -> BurnishError:
 
 def build(settings: TaskSettings, pretrained: Pretrained) -> Task:
     reader = TagReader(settings, pretrained)
-    loss = _TagLoss(settings.loss.label_smoothing)
+    pack = partial(_pack, reader, settings.loss.label_smoothing, ClassWeights(settings, reader.labels, "tags"))
     return Task(
         reader=reader,
-        objective=TaskObjective(rows_per_update=settings.train.batch_size, pack=partial(_pack, reader, loss)),
+        objective=TaskObjective(rows_per_update=settings.train.batch_size, pack=pack),
         evaluate=partial(_evaluate, reader),
         predictor=Predictor(forms=(_INPUT_FORM,), predict=partial(_predict, reader), usage=partial(_usage, reader)),
     )
@@ -360,8 +367,10 @@ TOKEN_CLASSIFICATION = TaskKind(
     roles=("tokens", "tags"),
     metric="f1",
     required={"model.name": "distilbert/distilbert-base-uncased"},
-    keys=("loss", "window", "data.label_names", "data.unlabelled"),
-    defaults={"train.batch_size": 16, "optimizer.learning_rate": 1e-4},
+    keys=("loss", "loss.class_weights", "window", "data.label_names", "data.unlabelled"),
+    defaults={"train.batch_size": 16},
+    learning_rate=1e-4,
+    most_epochs=20,
     interpret=interpret,
     configure=configure,
     build=build,

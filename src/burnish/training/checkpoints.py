@@ -46,7 +46,7 @@ from burnish.disk import checksum
 from burnish.errors import BurnishError, differences
 from burnish.mesh import hosts
 from burnish.training.settings import CheckpointSettings
-from burnish.training.state import MODEL, Base, Models, Progress, State
+from burnish.training.state import CALIBRATION, MODEL, Base, Calibration, Models, Progress, State
 from burnish.transformer.splitting import placed
 from burnish.weights import Weights, changing_weights, weights_in_role, weights_of, with_weights
 
@@ -158,9 +158,10 @@ class Checkpoints:
         """Writes the metadata, and makes the checkpoint visible with one rename."""
         step = metadata["step"]
         if self.folder(step).exists():
-            # The step has been saved before. Its arrays are the same, and only its progress has moved on.
+            # The step has been saved before. Its arrays are the same, but it may have been evaluated since.
             earlier = self._metadata(step)
-            _write_metadata(partial, earlier | {"progress": metadata["progress"]}, earlier["files"])
+            moved_on = {"carry": metadata["carry"], "progress": metadata["progress"]}
+            _write_metadata(partial, earlier | moved_on, earlier["files"])
             (partial / _METADATA).replace(self.folder(step) / _METADATA)
         else:
             files = {}
@@ -226,6 +227,10 @@ class Checkpoints:
     def base(self, step: int) -> Base | None:
         """Returns the model that has the weights that a checkpoint lacks, or None if it lacks none."""
         return _Metadata.model_validate(self._metadata(step)).base
+
+    def calibration(self, step: int) -> Calibration | None:
+        """Returns what a step's weights are exported with. It is empty for most runs, and None if it is still owed."""
+        return self._metadata(step)["carry"].get(CALIBRATION, {})
 
     def restore(self, step: int, like: State) -> State:
         """Returns the saved state. `like` gives its structure, sharding and frozen weights. The rest may be shapes."""

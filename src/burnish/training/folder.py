@@ -218,7 +218,7 @@ class RunFolder:
         # that the recipe that started the run can still resume it.
         ever_derived = {*record["derived"], *self.manifest()["derived"]}
         derived = sorted(ever_derived & set(record["settings"]))
-        self.update(**record | {"burnish_format": FORMAT, "derived": derived, "finished": None})
+        self.update(**record | {"burnish_format": FORMAT, "derived": derived, "finished": None, "exported": None})
         write_atomically(self.path / RECIPE, recipe)
         self.log.rewind(step if logged else step - 1)
 

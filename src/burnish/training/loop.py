@@ -3,12 +3,16 @@
 In each step, the job prepares a round of updates and `Step` makes them. The loop then evaluates, calls the callbacks
 and saves a checkpoint, where each is due. After the last step it exports the model.
 
+Some jobs calibrate: their evaluation chooses something, such as thresholds, that holds only for the weights that it
+scored. The state carries that for one step, so it goes into that step's checkpoint and export, and into no other.
+
 SIGINT and SIGTERM never cut an update or a save in half. `signals.py` holds them back until the job is preparing,
 evaluating or exporting, and then raises `Interrupted`. `Loop.run` catches that, or any error, saves the last whole
 state, and raises it again.
 """
 
 import logging
+import math
 import signal
 import time
 from collections import Counter, defaultdict
@@ -25,7 +29,19 @@ from burnish.training.events import Callback, Event
 from burnish.training.folder import RunFolder
 from burnish.training.settings import CheckpointSettings, TrainSettings
 from burnish.training.signals import StopSignals
-from burnish.training.state import MODEL, Base, Evaluation, Job, Metrics, Round, Sample, State, Update
+from burnish.training.state import (
+    CALIBRATION,
+    MODEL,
+    Base,
+    Calibration,
+    Evaluation,
+    Job,
+    Metrics,
+    Round,
+    Sample,
+    State,
+    Update,
+)
 from burnish.training.step import Outcome, Step
 from burnish.weights import weights_of, with_weights
 
@@ -40,6 +56,10 @@ class Course:
     train: TrainSettings
     checkpoint: CheckpointSettings
     evaluate_first: bool = False
+    calibrates: bool = False
+    """Whether the job's evaluation gives a calibration, which every checkpoint then needs."""
+    scores_start: bool = False
+    """Whether the manifest gets the starting model's scores, where the log does not. The verdict reads them."""
     code_changes: Collection[int] = ()
     """The steps after which the run was resumed with other code. The log marks the step that follows each."""
 
@@ -75,8 +95,14 @@ class Loop:
         """The reading of the clock at which the run would have started, had it never been stopped."""
 
         if state.progress.goal not in (None, course.checkpoint.goal):
-            logger.warning("The best step so far had the %s. The search now starts afresh.", state.progress.goal)
-            self._set_progress(best=None, goal=None, best_step=None, stale=0)
+            self._forget_best(f"had the {state.progress.goal}")
+        elif course.calibrates and CALIBRATION not in state.carry and state.progress.best is not None:
+            self._forget_best("was scored without thresholds")
+
+    def _forget_best(self, reason: str) -> None:
+        """For a resumed run whose earlier scores cannot be compared with those to come."""
+        logger.warning("The best step so far %s. The search now starts afresh.", reason)
+        self._set_progress(best=None, goal=None, best_step=None, stale=0)
 
     @property
     def done(self) -> bool:
@@ -93,6 +119,7 @@ class Loop:
         with self._signals.held_back(), last_resort(self._save_while_stuck):
             try:
                 self._evaluate_if_owed()
+                self._save_calibration_if_owed()
                 while not self.done and self.state.step < last_step:
                     self._train_step()
                 if self.done:
@@ -119,6 +146,7 @@ class Loop:
 
         updated, outcomes = self._make_updates(prepared)
         self.state = _count_step(updated, prepared, outcomes)
+        self._set_calibration(None)
 
         metrics = _step_metrics(prepared, outcomes, self.state.progress.totals, time.monotonic() - started)
         if self.state.step - 1 in self.course.code_changes:
@@ -128,6 +156,7 @@ class Loop:
 
         self._check_for_failures(outcomes)
         if self._save_is_due():
+            self._calibrate_if_owed()
             self._save()
 
     def _make_updates(self, prepared: Round) -> tuple[State, list[Outcome]]:
@@ -169,6 +198,10 @@ class Loop:
     def _set_progress(self, **changes: Any) -> None:
         self.state = replace(self.state, progress=replace(self.state.progress, **changes))
 
+    def _set_calibration(self, calibration: Calibration | None) -> None:
+        if self.course.calibrates:
+            self.state = replace(self.state, carry={**self.state.carry, CALIBRATION: calibration})
+
     # Evaluating and logging
 
     def _evaluation_is_due(self) -> bool:
@@ -179,12 +212,21 @@ class Loop:
         unreported = self.state.progress.unreported
         if not self._has_begun:
             self._preview("before", 0, self.state.models[MODEL])
+            if self.course.scores_start and not self.course.evaluate_first:
+                self._score_start()
         if self.course.evaluate_first and not self._has_begun:
             self._log_step(metrics={}, samples=(), tensors={}, evaluate=True)
         elif unreported is not None:
             metrics, samples = unreported
             self._log_step(metrics, samples, tensors={}, evaluate=True)
         self._has_begun = True
+
+    def _score_start(self) -> None:
+        with self._signals.interruptible():
+            evaluation = self.job.evaluate(self.step.evaluation_models(self.state))
+        if evaluation is not None:
+            scores = evaluation.metrics.items()
+            self.folder.update(start={name: float(score) for name, score in scores if math.isfinite(score)})
 
     def _log_step(
         self, metrics: Metrics, samples: Sequence[Sample], tensors: Mapping[str, Any], evaluate: bool
@@ -197,6 +239,7 @@ class Loop:
             self._set_progress(unreported=(metrics, list(samples)))
             evaluation = self._evaluate()
             if evaluation is not None:
+                self._track_best(evaluation.metrics)
                 metrics = metrics | {f"eval/{name}": value for name, value in evaluation.metrics.items()}
                 labelled_samples += _labelled(evaluation.samples, step, "eval")
                 if evaluation.mistakes:
@@ -226,8 +269,16 @@ class Loop:
         with self._signals.interruptible():
             evaluation = self.job.evaluate(self.step.evaluation_models(self.state))
         if evaluation is not None:
-            self._track_best(evaluation.metrics)
+            self._set_calibration(evaluation.calibration)
         return evaluation
+
+    def _calibrate_if_owed(self) -> None:
+        """For a step that is saved between evaluations. Its scores are dropped, so saving changes no log or choice."""
+        if self._lacks_calibration(self.state):
+            self._evaluate()
+
+    def _lacks_calibration(self, state: State) -> bool:
+        return self.course.calibrates and state.step > 0 and state.carry.get(CALIBRATION) is None
 
     def _preview(self, side: Literal["before", "after"], step: int, model: Any) -> None:
         with self._signals.interruptible():
@@ -271,6 +322,12 @@ class Loop:
         self._saved_state = self.state
         self.folder.checkpoints.save(self.state, averaged, self.job.describe, self.course.checkpoint, self._base)
 
+    def _save_calibration_if_owed(self) -> None:
+        """A run that is told to stop saves at once. Its checkpoint gets the calibration when the run is resumed."""
+        if self._lacks_calibration(self._saved_state):
+            self._calibrate_if_owed()
+            self._save()
+
     def _save_before_stopping(self) -> None:
         """Saves what a signal or an error has left whole. If this fails too, it only warns, to hide nothing."""
         try:
@@ -310,17 +367,22 @@ class Loop:
             self.folder.checkpoints.wait()
         exported_step, model = self._model_to_export()
         self._warn_if_underpruned(model)
+        if exported_step == step:
+            calibration = self.state.carry.get(CALIBRATION)
+        else:
+            calibration = self.folder.checkpoints.calibration(exported_step)
 
         def export(folder: Path) -> None:
             with self._signals.interruptible():
-                self.job.export(model, folder)
+                self.job.export(model, folder, calibration)
             # The wait is not interruptible, so that a first signal does not abandon the checkpoint.
             self.folder.checkpoints.wait()
 
         self.folder.install_model(export)
         self._preview("after", exported_step, model)
+        self.folder.update(exported=exported_step)
         self._write_report()
-        self.folder.update(finished=step, exported=exported_step)
+        self.folder.update(finished=step)
 
     def _model_to_export(self) -> tuple[int, Any]:
         """Returns the step that `checkpoint.export` asks for, and the model of that step."""

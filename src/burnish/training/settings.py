@@ -17,13 +17,20 @@ def _each_once(names: list[TrackerName]) -> list[TrackerName]:
     return list(dict.fromkeys(names))
 
 
+def is_better_lower(metric: str, best_is: str | None = None) -> bool:
+    """`best_is` is what the recipe says of the metric, if anything."""
+    if best_is is not None:
+        return best_is == "lowest"
+    return bool(_LOWER_IS_BETTER.search(metric))
+
+
 class TrainSettings(Settings):
     """How long to train, and in what portions. For PPO, "every so many updates" counts rollouts."""
 
     steps: PositiveInt | None = None
     """The number of updates. Give this or epochs."""
     epochs: PositiveFloat | None = None
-    """The number of passes over the training data. Default: 3."""
+    """The number of passes over the training data. Default: by the task and the number of examples."""
     batch_size: PositiveInt = 8
     """Examples in one update, whatever their lengths; for reward tuning, samples."""
     micro_batch_tokens: PositiveInt | None = None
@@ -35,7 +42,7 @@ class TrainSettings(Settings):
     log_every: PositiveInt = 1
     """Write a line of metrics.jsonl every so many updates."""
     eval_every: PositiveInt | None = None
-    """Evaluate every so many updates, as well as at the end."""
+    """Evaluate every so many updates, as well as at the end. A recipe without rewards may do so unasked."""
     histogram_every: PositiveInt | None = None
     """Write histograms of weights and gradients to TensorBoard every so many updates."""
     trackers: Annotated[list[TrackerName], ONE_OR_SEVERAL, AfterValidator(_each_once)] = []
@@ -89,9 +96,7 @@ class CheckpointSettings(Settings):
         return value > best
 
     def _direction(self) -> str:
-        if self.best_is is not None:
-            return self.best_is
-        return "lowest" if _LOWER_IS_BETTER.search(self.metric or "") else "highest"
+        return "lowest" if is_better_lower(self.metric or "", self.best_is) else "highest"
 
     def idle_keys(self) -> dict[str, str]:
         return {} if self.best else {"best_is": "it needs checkpoint.best"}

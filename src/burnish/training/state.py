@@ -23,11 +23,15 @@ Models = Mapping[str, Any]
 Metrics = dict[str, float]
 Sample = dict[str, Any]
 """A line of samples.jsonl, such as a prompt with its completion and reward."""
+Calibration = Mapping[str, Any]
+"""What is chosen on the held-out data for one step's weights and exported with them, such as thresholds. It is JSON."""
 
 MODEL = "model"
 """The name of the model that a run exports, and of its learner."""
 REFERENCE = "reference"
 """The name of the frozen copy of the starting model, where a task has one."""
+CALIBRATION = "calibration"
+"""The entry of the carry that has the step's calibration, or None while that is owed. Most runs have no such entry."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,8 @@ class Evaluation:
     samples: Sequence[Sample] = ()
     mistakes: Mistakes | None = None
     """Of a classifier or a tagger."""
+    calibration: Calibration | None = None
+    """What these weights should be exported with."""
 
 
 class Job(Protocol):
@@ -161,5 +167,5 @@ class Job(Protocol):
     def describe(self, folder: Path) -> None:
         """Makes the folder, and writes all that an export needs but the weights, such as a config and a tokenizer."""
 
-    def export(self, model: Any, folder: Path) -> None:
-        """Writes the trained model into an empty folder."""
+    def export(self, model: Any, folder: Path, calibration: Calibration | None = None) -> None:
+        """Writes the trained model into an empty folder, with any calibration that its evaluation gave."""
