@@ -15,8 +15,9 @@ from burnish.recipe.reading import read_recipe
 from tests.surface.reference import page as reference_page
 from tests.training.runs import write_rows
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WALKS = sorted(ROOT.glob("docs/walks/*.md"))  # test_walks.py runs their commands, on the real models.
 PAIRS = [("the cat", "sat on the mat"), ("the dog", "ran"), ("a good", "day"), ("we play", "football")] * 3
 RECIPE = """
 task = "text-generation"
@@ -37,8 +38,19 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("burnish ")]
 
 
+def links(page):
+    """Each link within the repository, as the file that it leads to and an anchor, which may be empty."""
+    text = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"))
+    found = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
+
+
 def pages_with(find):
-    return pytest.mark.parametrize("page", [page for page in PAGES if find(page)], ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [page for page in PAGES if find(page)], ids=name_of)
 
 
 @pytest.fixture
@@ -70,15 +82,19 @@ def test_the_key_reference_is_what_the_settings_classes_give():
     assert (ROOT / "docs" / "keys.md").read_text(encoding="utf-8") == reference_page()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))], ids=name_of)
 def test_links_lead_to_a_file_and_a_heading(page):
-    text = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"))
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links(page):
+        assert target.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=name_of)
+def test_the_readme_leads_to_each_page_and_a_topic_to_its_reference(page):
+    is_reference = page.parent.name == "reference"
+    leading = ROOT / "docs" / page.name if is_reference else ROOT / "README.md"
+    assert page in [target for target, _ in links(leading)]
 
 
 @pages_with(lambda page: blocks(page, "toml"))
@@ -116,14 +132,14 @@ def test_the_tracker_example_gives_no_name_that_is_both_a_file_and_a_folder():
     def train(recipe, callbacks):
         callbacks[0](SimpleNamespace(step=1, metrics={"reward": 1.0, "reward/brevity": 2.0}))
 
-    (block,) = blocks(Path(__file__).parents[1] / "docs" / "checkpoints.md", "python")
+    (block,) = blocks(ROOT / "docs" / "trackers.md", "python")
     tracker = SimpleNamespace(log=lambda metrics, step: logged.update(metrics))
     exec(block, {"burnish": SimpleNamespace(train=train), "tracker": tracker})
     assert len(logged) == 2 and not any("/" in name for name in logged)
 
 
 @pytest.mark.end_to_end
-@pages_with(commands)
+@pages_with(lambda page: commands(page) and page not in WALKS)
 def test_the_commands_run(page, desk, command):
     for block in blocks(page, "python"):
         if saved := re.match(r"# (\w+\.py)\n", block):
