@@ -5,6 +5,7 @@ import pytest
 
 from burnish.reporting import write_report
 from burnish.reporting.runs import read_runs
+from burnish.reporting.summary import headlines
 from burnish.reporting.verdict import verdict_on
 
 RECIPE = '[data]\ntrain = "a.csv"\neval = "b.csv"\n[train]\nepochs = 3.0\n[optimizer]\nlearning_rate = 0.0003\n'
@@ -37,6 +38,11 @@ def test_a_run_that_is_still_improving_is_told_to_train_for_longer(verdict, tmp_
     )
     write_report([tmp_path], tmp_path / "report.html")
     assert said in (tmp_path / "report.html").read_text()
+
+
+def test_the_headline_of_the_report_counts_from_the_starting_model(verdict, tmp_path):
+    verdict([0.4, 0.8], start=0.1)
+    assert headlines(read_runs([tmp_path]))["F1, evaluation"] == [("0.8", "from 0.1")]
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,12 @@ def _last_value(run: Run, key: str) -> Figure | None:
     notes = []
     if step != run.last("step"):
         notes.append(f"at step {step:,.0f}")
-    if steps.size and format_number(values[0]) != value:
-        notes.append(f"from {format_number(values[0])}")
+    # The first evaluation in the log may be well into the run.
+    first = run.start_score(key.removeprefix(EVAL)) if key.startswith(EVAL) else None
+    if first is None and values.size:
+        first = values[0]
+    if first is not None and format_number(first) != value:
+        notes.append(f"from {format_number(first)}")
     return Figure(value, ", ".join(notes))
 
 
