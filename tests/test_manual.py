@@ -82,6 +82,11 @@ def test_the_key_reference_is_what_the_settings_classes_give():
     assert (ROOT / "docs" / "keys.md").read_text(encoding="utf-8") == reference_page()
 
 
+def test_each_key_of_the_reference_stands_on_one_line():
+    rows = [line for line in reference_page().splitlines() if line.startswith("|")]
+    assert [row for row in rows if not row.endswith("|")] == []
+
+
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))], ids=name_of)
 def test_links_lead_to_a_file_and_a_heading(page):
     for target, anchor in links(page):

@@ -76,14 +76,17 @@ def _users(key: str) -> str:
     return f"For {', '.join(users)}." if users else ""
 
 
+def _task_default(key: str, value: Any) -> str:
+    """A default that depends on other keys is a function, whose docstring says how."""
+    if callable(value):
+        return f"`{key}` ({value.__doc__.lower().removesuffix('.')})"
+    return f"`{key} = {toml_value(value)}`"
+
+
 def _task_defaults() -> Iterator[str]:
     yield "## Defaults that a task changes\n\n| task | defaults |\n|---|---|"
     for name, kind in TASKS.items():
-        own = [
-            f"`{key}` by the other keys" if callable(value) else f"`{key} = {toml_value(value)}`"
-            for key, value in kind.defaults.items()
-            if value is not None
-        ]
+        own = [_task_default(key, value) for key, value in kind.defaults.items() if value is not None]
         yield f"| `{name}` | {', '.join(own) or 'none'} |"
 
 

@@ -119,7 +119,8 @@ class DataSettings(MixSettings, ReadSettings):
     chat_template: Text | None = None
     """In place of the model's: "chatml", a .jinja file, or another checkpoint. It turns `chat` on, and is exported."""
     template_options: dict[str, Any] = {}
-    """Variables for the chat template, such as enable_thinking = false. A row's own chat_template_kwargs come first."""
+    """Variables for the chat template, such as enable_thinking = false. A row's own chat_template_kwargs come first.
+    They turn `chat` on."""
     template_date: Annotated[str, BeforeValidator(_iso_date)] | None = None
     """The day that a chat template takes for today, such as "2026-03-01". Default: the day on which the run began."""
     literal: bool = False

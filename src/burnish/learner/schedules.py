@@ -1,6 +1,6 @@
 """The learning rate as a product of named factors, after Tensor2Tensor and Trax. The first update is step 0.
 
-A factor is one function and one line in `FACTORS`. docs/optimisation.md gives the formulas side by side.
+A factor is one function and one line in `FACTORS`. docs/reference/optimisation.md gives the formulas side by side.
 """
 
 from collections.abc import Callable

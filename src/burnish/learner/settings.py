@@ -132,7 +132,8 @@ class OptimizerSettings(Settings):
     beta2: Decay | None = None
     """The decay of the second moment. Default: 0.999, but 0.99 for lion and 0.9 for rmsprop."""
     epsilon: PositiveFloat | None = None
-    """What keeps the divisor above zero. Default: 1e-8 for adam and adamw."""
+    """What keeps the divisor above zero. Default: 1e-8, but 1e-7 for adagrad, 1e-10 for rmsprop and 1e-30 for
+    adafactor."""
     nesterov: bool | None = None
     """Whether momentum looks ahead. Default: only for muon."""
 

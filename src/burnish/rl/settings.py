@@ -55,7 +55,7 @@ class PolicySettings(Settings):
     kl_weight: NonNegativeFloat | None = None
     """The penalty for each nat of KL from the starting model. Default: 0.1 for grpo, else 0.04."""
     kl_target: PositiveFloat | None = None
-    """Nats a token. With it, PPO moves kl_weight by up to 2% an update, to hold the KL there."""
+    """Nats a token. With it, PPO moves kl_weight by up to 2% a step, to hold the KL there."""
     entropy_weight: NonNegativeFloat = 0.0
     """The bonus for each nat of entropy."""
     mle_weight: Share = 0.0

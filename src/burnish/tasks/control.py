@@ -13,6 +13,7 @@ _LARGEST_RETURN = 5.0
 
 
 def _bucket_width(keys: Mapping[str, Any]) -> float:
+    """10 over `ppo.value_buckets`."""
     buckets = keys.get("ppo.value_buckets")
     return 2 * _LARGEST_RETURN / (buckets if isinstance(buckets, int) and buckets > 0 else 1)
 

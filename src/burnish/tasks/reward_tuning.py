@@ -5,9 +5,10 @@ estimate their advantages (`rl/methods.py`), and packs them into updates (`polic
 the step, which only scores the sampled tokens again, with a gradient.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -350,6 +351,11 @@ def _check_training(settings: TaskSettings, pretrained: Pretrained) -> None:
         method.check(_method_config(settings, decoder))
 
 
+def _is_chat(keys: Mapping[str, Any]) -> bool:
+    """True with tools or an environment."""
+    return "env.tools" in keys or "env.name" in keys
+
+
 def _learning_rate(settings: TaskSettings) -> float:
     """The rate is constant and the gradient noisy, so LoRA gets half of its usual rise."""
     return 5e-5 if settings.lora is None else 2.5e-5
@@ -373,7 +379,7 @@ REWARD_TUNING = TaskKind(
         "train.batch_size": 16,
         "decode.strategy": "sample",
         "eval.at_start": True,
-        "data.chat": lambda keys: "env.tools" in keys or "env.name" in keys,
+        "data.chat": _is_chat,
     },
     learning_rate=_learning_rate,
     build=_build,
