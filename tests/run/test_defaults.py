@@ -37,7 +37,13 @@ def test_the_rate_follows_the_task_the_width_and_lora(task, keys, width, rate):
 
 
 @pytest.mark.parametrize(
-    ("task", "epochs"), [("text-classification", [20, 7, 2, 1, 1]), ("text-generation", [2, 2, 2, 1, 1])]
+    ("task", "epochs"),
+    [
+        ("text-classification", [20, 7, 2, 1, 1]),
+        ("text-generation", [2, 2, 2, 1, 1]),
+        ("retrieval", [3, 3, 2, 1, 1]),
+        ("preference-tuning", [1, 1, 1, 1, 1]),
+    ],
 )
 def test_a_larger_file_gets_fewer_epochs(task, epochs):
     sizes = [200, 2_000, 20_000, 200_000, 20_000_000]
