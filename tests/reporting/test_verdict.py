@@ -50,6 +50,11 @@ def test_the_headline_of_the_report_counts_from_the_starting_model(verdict, tmp_
     [
         ([0.6, 0.8, 0.8, 0.81, 0.8], {}, "more updates would add little. Try a sweep over optimizer.learning_rate."),
         ([0.6, 0.7, 0.78, 0.79, 0.8], {}, "too few rows are held out to tell. Try train.epochs=6."),
+        (
+            [0.05, 0.005, 6e-4, 4e-4, 3e-4],
+            {"metric": "loss", "start": 4.8, "beside": {"eval/perplexity": 1.0003}},
+            "only harder ones could show a further gain.",
+        ),
         ([0.9, 1.0, 1.0], {}, "That is as high as these rows can show."),
         ([0.5, 0.6, 0.7, 0.8, 0.8], {"steps": 1000}, "stopped early, since no evaluation bettered that of step 80."),
         ([9.0, 9.0], {"metric": "return", "start": None}, "To see whether it has learnt, try eval.at_start=true."),

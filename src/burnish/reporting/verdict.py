@@ -13,6 +13,7 @@ from burnish.training.settings import is_better_lower
 # Means over rows of a score from 0 to 1. The number of rows gives their standard error, or for F1 and MRR a like size.
 _SHARES = ("accuracy", "f1", "mrr")
 _LEAST_RELATIVE_CHANGE = 0.01
+_NEGLIGIBLE_NATS = 0.01
 _RATE_FACTOR = 3
 _TRAINING_CURVES = ("reward", "return", "loss")
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.env_steps")
@@ -138,6 +139,9 @@ def _course(curve: _Curve) -> str:
         return _worsened(curve)
     if isinstance(planned_steps, int) and curve.last_step < planned_steps:
         return f"The run stopped early, since no evaluation bettered that of step {curve.best_step}."
+    is_in_nats = curve.metric == "loss" and f"{EVAL}perplexity" in curve.run.series
+    if is_in_nats and curve.result < _NEGLIGIBLE_NATS:  # It would go on halving, to no purpose.
+        return "It predicts the held-out texts almost exactly, so only harder ones could show a further gain."
     if curve.late_step is not None and curve.beats(last_score, scores[curve.late_step]):
         earlier = f"{format_number(scores[curve.late_step])} at step {curve.late_step}"
         return f"It was still improving, from {earlier}. {_try_longer(curve.run)}"
