@@ -23,6 +23,12 @@ SETS_KEPT_BACK = 52
 MAX_NEW_TOKENS = 64
 TEMPERATURE = 0.7
 GROUP_SIZE = 4
+LONGER_DECODINGS: list[Keys] = [
+    {"strategy": "greedy", "min_new_tokens": 32},
+    {"strategy": "greedy", "min_new_tokens": 36},
+    {"strategy": "greedy", "min_new_tokens": 40},
+    {"strategy": "beam", "length_penalty": 2.0},
+]
 
 
 def mean_chrf(text: str, references: Sequence[str]) -> float:
@@ -124,9 +130,13 @@ def report_samples(start: Path, sets: Rows) -> None:
         print(f"{score}: {better:.0%} of samples beat the greedy text; correlation with length {correlation:.2f}")
 
 
-def report_models(models: dict[str, Path], sets: Rows) -> None:
-    """Each model's greedy texts, and their lead over the control's, with the standard error of that over the sets."""
-    texts = {name: describe(model, sets, strategy="greedy") for name, model in models.items()}
+def best_longer_decoding(model: Path, sets: Rows) -> Keys:
+    """A second control: mean chrF pays for length, and longer texts can be had with no training."""
+    return max(LONGER_DECODINGS, key=lambda keys: scores_of(describe(model, sets, **keys), sets, "mean-chrf").mean())
+
+
+def report_texts(texts: dict[str, list[str]], sets: Rows) -> None:
+    """Each model's scores, and their lead over further likelihood, with the standard error of that over the sets."""
     for name, own in texts.items():
         print(f"{name}: {np.mean([len(text.split()) for text in own]):.1f} words")
         for score in SCORES:
@@ -156,7 +166,10 @@ def main() -> None:
 
     scored = read_sets(options.data / "e2e_nlg" / "dev.csv") if options.dev else kept_back
     report_samples(start, scored)
-    report_models({"start": start} | models, scored)
+    texts = {name: describe(model, scored, strategy="greedy") for name, model in ({"start": start} | models).items()}
+    longer = best_longer_decoding(models["likelihood"], kept_back)
+    texts[f"likelihood with {longer}"] = describe(models["likelihood"], scored, **longer)
+    report_texts(texts, scored)
 
 
 if __name__ == "__main__":
