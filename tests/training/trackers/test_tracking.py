@@ -68,6 +68,7 @@ def library(tmp_path, monkeypatch):
     folder.mkdir()
     library = Library(folder)
     monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)  # Another test may have imported the real one.
     return library
 
 
