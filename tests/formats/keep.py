@@ -19,6 +19,7 @@ import burnish
 from burnish import losses, nn
 from burnish.training.folder import FORMAT
 from tests.tiny import CORPUS, write_bert, write_gpt2, write_llama
+from tests.tools import game_recipe
 from tests.training.runs import PAIRS, PROMPTS, VOWELS, read_rows, write_reward, write_rows
 
 STEPS, STOPPED_AT = 4, 2
@@ -43,7 +44,7 @@ def recipes(home):
     model = write_gpt2(home / "start", n_layer=1, n_embd=8, n_positions=16)
     pairs = write_rows(home / "pairs.jsonl", PAIRS)
     text = {"model.name": model, "train.steps": STEPS, "decode.max_new_tokens": 4, "optimizer.learning_rate": 0.01}
-    return {
+    whole_models = {
         "labels": text
         | {
             "task": "text-generation",
@@ -58,7 +59,8 @@ def recipes(home):
             "train.env_steps": 8 * STEPS,
             "eval.episodes": 2,
         },
-    } | lora_recipes(home)
+    }
+    return whole_models | lora_recipes(home) | method_recipes(home)
 
 
 def lora_recipes(home):
@@ -83,6 +85,30 @@ def lora_recipes(home):
         "nf4-lora": with_dropout | {"model.storage": "nf4"},
         "int8-rewards": recipe("reward-tuning", llama, prompts) | rewarded | {"model.storage": "int8"},
         "bfloat16-lora": recipe("text-classification", bert, texts),
+    }
+
+
+def method_recipes(home):
+    """Ways to learn that format 1 lacks. They use the files that `recipes` and `lora_recipes` have written."""
+    teacher = write_gpt2(home / "teacher", seed=1, n_layer=1, n_embd=8, n_positions=16)
+    thumbs = write_rows(home / "thumbs.jsonl", [row | {"label": index % 2} for index, row in enumerate(PAIRS)])
+    tags = [[row["label"]] if index % 3 else [row["label"], "rare"] for index, row in enumerate(TEXTS)]
+    tagged = write_rows(home / "tagged.jsonl", [row | {"label": each} for row, each in zip(TEXTS, tags, strict=True)])
+    training = {"train.steps": STEPS, "optimizer.learning_rate": 0.01}
+
+    def recipe(task, model, rows):
+        data = {"train": rows, "eval": rows}
+        return training | {"task": task, "model.name": home / model, "data": data, "train.batch_size": 4}
+
+    taught = {"teacher": {"name": teacher, "sampled_share": 0.5}, "decode.max_new_tokens": 4}
+    # The thresholds are chosen at an evaluation, so there is one before the run stops.
+    with_thresholds = {"loss.class_weights": "balanced", "train.eval_every": STOPPED_AT - 1}
+    game = game_recipe(home / "game")
+    return {
+        "distillation": recipe("distillation", "start", home / "pairs.jsonl") | taught,
+        "kto": recipe("preference-tuning", "start", thumbs) | {"preference.method": "kto"},
+        "thresholds": recipe("text-classification", "start-bert", tagged) | with_thresholds,
+        "episodes": game | training | {"data.eval": game["data.train"], "policy.epochs": 2},
     }
 
 

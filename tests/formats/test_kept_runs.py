@@ -44,6 +44,10 @@ SCORES = {
     "nf4-lora": "loss",
     "int8-rewards": "kl",
     "bfloat16-lora": "loss",
+    "distillation": "kl",
+    "kto": "loss",
+    "thresholds": "f1",
+    "episodes": "reward",
 }
 
 
