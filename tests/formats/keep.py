@@ -40,6 +40,11 @@ def own_trainer(out, **options):
     return burnish.Trainer(own_model(), objective, {"train.steps": STEPS}, out=out, eval=batches, **options)
 
 
+def short_recipe(task, model, rows):
+    training = {"train.steps": STEPS, "train.batch_size": 4, "optimizer.learning_rate": 0.01}
+    return {"task": task, "model.name": model, "data": {"train": rows, "eval": rows}} | training
+
+
 def recipes(home):
     model = write_gpt2(home / "start", n_layer=1, n_embd=8, n_positions=16)
     pairs = write_rows(home / "pairs.jsonl", PAIRS)
@@ -72,8 +77,7 @@ def lora_recipes(home):
     prompts = write_rows(home / "prompts.jsonl", PROMPTS)
 
     def recipe(task, model, rows):
-        training = {"train.steps": STEPS, "train.batch_size": 4, "optimizer.learning_rate": 0.01, "lora.rank": 2}
-        return {"task": task, "model.name": model, "data": {"train": rows, "eval": rows}} | training
+        return short_recipe(task, model, rows) | {"lora.rank": 2}
 
     rewarded = {
         "decode.max_new_tokens": 4,
@@ -94,21 +98,17 @@ def method_recipes(home):
     thumbs = write_rows(home / "thumbs.jsonl", [row | {"label": index % 2} for index, row in enumerate(PAIRS)])
     tags = [[row["label"]] if index % 3 else [row["label"], "rare"] for index, row in enumerate(TEXTS)]
     tagged = write_rows(home / "tagged.jsonl", [row | {"label": each} for row, each in zip(TEXTS, tags, strict=True)])
-    training = {"train.steps": STEPS, "optimizer.learning_rate": 0.01}
-
-    def recipe(task, model, rows):
-        data = {"train": rows, "eval": rows}
-        return training | {"task": task, "model.name": home / model, "data": data, "train.batch_size": 4}
 
     taught = {"teacher": {"name": teacher, "sampled_share": 0.5}, "decode.max_new_tokens": 4}
     # The thresholds are chosen at an evaluation, so there is one before the run stops.
     with_thresholds = {"loss.class_weights": "balanced", "train.eval_every": STOPPED_AT - 1}
     game = game_recipe(home / "game")
+    played = {"train.steps": STEPS, "optimizer.learning_rate": 0.01, "policy.epochs": 2}
     return {
-        "distillation": recipe("distillation", "start", home / "pairs.jsonl") | taught,
-        "kto": recipe("preference-tuning", "start", thumbs) | {"preference.method": "kto"},
-        "thresholds": recipe("text-classification", "start-bert", tagged) | with_thresholds,
-        "episodes": game | training | {"data.eval": game["data.train"], "policy.epochs": 2},
+        "distillation": short_recipe("distillation", home / "start", home / "pairs.jsonl") | taught,
+        "kto": short_recipe("preference-tuning", home / "start", thumbs) | {"preference.method": "kto"},
+        "thresholds": short_recipe("text-classification", home / "start-bert", tagged) | with_thresholds,
+        "episodes": game | played | {"data.eval": game["data.train"]},
     }
 
 
